@@ -105,6 +105,15 @@ typedef struct {
   size_t offset;
 } simrun_allocation;
 
+// One allocation of a batch.
+typedef struct {
+  simrun_allocation request;
+  bool is_overwritten;        // A copy will write all of it before anything reads it.
+  simrun_device_addr address; // The device's answer.
+} simrun_order;
+
+typedef struct { const simrun_device_addr *start; size_t len; } simrun_device_addrs;
+
 enum {
   SIMRUN_ROUTE_TO_DEVICE = 0,
   SIMRUN_ROUTE_FROM_DEVICE = 1,
@@ -118,6 +127,10 @@ typedef struct {
   uintptr_t from, to;
   uint32_t peer; // The index of a started device of this plugin. Set only for TO_PEER.
 } simrun_route;
+
+// One copy of a batch.
+typedef struct { simrun_route route; size_t len; } simrun_transfer;
+typedef struct { const simrun_transfer *start; size_t len; } simrun_transfers;
 
 // `count` rows of `width` bytes. A pitch is the bytes from one row to the next.
 typedef struct { size_t width, count, from_pitch, to_pitch; } simrun_rows;
@@ -248,6 +261,16 @@ typedef struct {
   simrun_status (*wait_interop)(simrun_handle, const simrun_interop *, simrun_text_sink);
   // Releases the stream, which has been waited for.
   simrun_status (*close_interop)(simrun_handle, const simrun_interop *, simrun_text_sink);
+
+  // These take a batch, to save calls and locks. Each does its operations in order, stops before any
+  // that it would fail, or wherever it likes, and writes how many it has done. The runtime asks for
+  // the rest one by one, and so learns the cause. A failure means that none was done.
+  simrun_status (*allocate_many)(simrun_handle, simrun_order *, size_t count, size_t *done,
+                                 simrun_text_sink);
+  // The memory is of the kind SIMRUN_MEMORY_DEVICE.
+  simrun_status (*free_many)(simrun_handle, simrun_device_addrs, size_t *done, simrun_text_sink);
+  simrun_status (*copy_many)(simrun_handle, simrun_queue *, simrun_transfers, size_t *done,
+                             simrun_text_sink);
 } simrun_table;
 
 // The one symbol of a plugin. Neither it nor loading the library should touch a driver.

@@ -2,7 +2,7 @@
 
 use crate::{
     Allocation, DeviceAddr, Error, Global, HostAddr, Image, IndirectCall, Interop, KernelId,
-    Launch, MemoryKind, ModuleId, Result, Route, Rows,
+    Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
 };
 
 /// A sequence of operations that take effect in order, possibly after their calls return.
@@ -42,6 +42,10 @@ pub enum Note {
 /// storage is gone. Only `load`, `set_indirect_calls`, `construct` and `unload` never overlap each
 /// other. A running kernel must not hold up other threads' calls, since it may be waiting for them.
 /// Lengths are never zero. Methods with a default body are optional.
+///
+/// The `_many` methods take a batch, to save calls and locks. Each does its operations in order,
+/// stops before any that it would fail, or wherever it likes, and returns how many it has done. The
+/// runtime asks for the rest one by one, and so learns the cause. An error means that none was done.
 pub trait Device: Send + Sync {
     /// Loads an image and binds its imports, without running any of its code.
     fn load(&self, image: &Image<'_>) -> Result<ModuleId>;
@@ -75,6 +79,24 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// The host end must stay valid, and a source unchanged, until the queue is synced.
     unsafe fn copy(&self, queue: &mut Queue, route: Route, len: usize) -> Result<()>;
+
+    /// Allocates a batch, and fills in the address of each order that it meets.
+    fn allocate_many(&self, _orders: &mut [Order]) -> Result<usize> {
+        Err(Error::unsupported())
+    }
+
+    /// Frees a batch of allocations of [`MemoryKind::Device`].
+    fn free_many(&self, _addresses: &[DeviceAddr]) -> Result<usize> {
+        Err(Error::unsupported())
+    }
+
+    /// Queues a batch of copies.
+    ///
+    /// # Safety
+    /// As for [`Device::copy`], for each.
+    unsafe fn copy_many(&self, _queue: &mut Queue, _transfers: &[Transfer]) -> Result<usize> {
+        Err(Error::unsupported())
+    }
 
     /// Queues a two-dimensional copy. Without it, the runtime copies row by row.
     ///

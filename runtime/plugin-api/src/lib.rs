@@ -18,6 +18,6 @@ pub use address::{DeviceAddr, HostAddr};
 pub use device::{Device, Event, Note, Queue};
 pub use error::{Error, ErrorKind, Result};
 pub use interop::Interop;
-pub use memory::{Allocation, MemoryKind, Route, Rows};
+pub use memory::{Allocation, MemoryKind, Order, Route, Rows, Transfer};
 pub use module::{Convention, Global, Image, IndirectCall, KernelId, Launch, LaunchSize, ModuleId};
 pub use plugin::{Capabilities, DeviceInfo, Plugin, Requirements};

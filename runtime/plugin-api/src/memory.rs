@@ -40,6 +40,28 @@ impl Allocation {
     }
 }
 
+/// One allocation of a batch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    /// What is asked for.
+    pub request: Allocation,
+    /// Whether a copy will write all of it before anything reads it.
+    pub is_overwritten: bool,
+    /// The device's answer.
+    pub address: DeviceAddr,
+}
+
+/// One copy of a batch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    /// Its ends.
+    pub route: Route,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
 /// The two ends of a copy.
 #[repr(C, u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

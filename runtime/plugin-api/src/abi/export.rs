@@ -118,6 +118,16 @@ pub const fn table<E: Exported>() -> Table {
         }),
         wait_interop: entry!(|device, interop: &Interop| device.wait_interop(interop)),
         close_interop: entry!(|device, interop: &Interop| device.close_interop(interop)),
+        allocate_many: entry!(|device, orders: *mut Order, count: usize, out: &mut usize| {
+            let orders = std::slice::from_raw_parts_mut(orders, count);
+            device.allocate_many(orders).map(|done| *out = done)
+        }),
+        free_many: entry!(|device, addresses: Slice<DeviceAddr>, out: &mut usize| {
+            device.free_many(addresses.items()).map(|done| *out = done)
+        }),
+        copy_many: entry!(|device, queue: &mut Queue, batch: Slice<Transfer>, out: &mut usize| {
+            device.copy_many(queue, batch.items()).map(|done| *out = done)
+        }),
         pin: entry!(|device, at: HostAddr, len: usize, out: &mut DeviceAddr| {
             device.pin(at, len).map(|address| *out = address)
         }),

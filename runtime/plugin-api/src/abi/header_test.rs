@@ -26,6 +26,8 @@ fn c_type(rust: &str) -> String {
         "u8" | "u32" | "u64" => format!("uint{}_t", &rust[1..]),
         "Slice<u8>" => "simrun_bytes".into(),
         "Slice<u64>" => "simrun_words".into(),
+        "Slice<DeviceAddr>" => "simrun_device_addrs".into(),
+        "Slice<Transfer>" => "simrun_transfers".into(),
         "Slice<IndirectCall>" => "simrun_indirect_calls".into(),
         name => format!("simrun{}", snake_case(name.trim_start_matches("Raw"))),
     }
@@ -73,14 +75,18 @@ fn layouts() -> Vec<String> {
         IndirectCall { host, device },
         Interop { runtime, vendor, device, context, stream },
         LaunchSize { trip_count, teams, threads, shared_bytes },
+        Order { request, is_overwritten, address },
         RawDeviceInfo { name, architecture, uid, details, memory, capabilities },
         RawImage { bytes, origin, device_number, device_count },
         RawLaunch { kernel, arguments, convention, size },
         Rows { width, count, from_pitch, to_pitch },
+        Slice<DeviceAddr> { start, len },
         Slice<IndirectCall> { start, len },
+        Slice<Transfer> { start, len },
         Slice<u64> { start, len },
         Slice<u8> { start, len },
         TextSink { context, append },
+        Transfer { route, len },
     }
     facts
 }

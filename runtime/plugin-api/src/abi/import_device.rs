@@ -76,6 +76,18 @@ impl Device for LoadedDevice {
         call!(self.copy(queue, &route, len))
     }
 
+    fn allocate_many(&self, orders: &mut [Order]) -> Result<usize> {
+        call!(self.allocate_many(orders.as_mut_ptr(), orders.len()) -> out)
+    }
+
+    fn free_many(&self, addresses: &[DeviceAddr]) -> Result<usize> {
+        call!(self.free_many(Slice::of(addresses)) -> out)
+    }
+
+    unsafe fn copy_many(&self, queue: &mut Queue, transfers: &[Transfer]) -> Result<usize> {
+        call!(self.copy_many(queue, Slice::of(transfers)) -> out)
+    }
+
     unsafe fn copy_rows(&self, queue: &mut Queue, route: Route, rows: Rows) -> Result<()> {
         call!(self.copy_rows(queue, &route, &rows))
     }

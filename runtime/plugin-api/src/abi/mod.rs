@@ -21,7 +21,8 @@ pub use text::{Slice, TextSink};
 
 use crate::{
     Allocation, Capabilities, Convention, DeviceAddr, Event, Global, HostAddr, IndirectCall,
-    Interop, KernelId, LaunchSize, MemoryKind, ModuleId, Note, Queue, Requirements, Route, Rows,
+    Interop, KernelId, LaunchSize, MemoryKind, ModuleId, Note, Order, Queue, Requirements, Route,
+    Rows, Transfer,
 };
 
 /// The version of [`Table`] that this crate speaks.
@@ -141,5 +142,8 @@ table! {
         open_interop(Handle, &mut Interop, TextSink) -> Status;
         wait_interop(Handle, &Interop, TextSink) -> Status;
         close_interop(Handle, &Interop, TextSink) -> Status;
+        allocate_many(Handle, *mut Order, usize, &mut usize, TextSink) -> Status;
+        free_many(Handle, Slice<DeviceAddr>, &mut usize, TextSink) -> Status;
+        copy_many(Handle, &mut Queue, Slice<Transfer>, &mut usize, TextSink) -> Status;
     }
 }
