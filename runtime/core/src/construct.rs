@@ -7,31 +7,31 @@ use simrun_plugin_api::{Convention, HostAddr};
 use crate::{Dimension, Site, VariableName};
 
 bitflags::bitflags! {
-    /// What a clause says about an item.
+    /// What a clause says about an item. With clang's values, decoding them compiles to one mask.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct MapFlags: u16 {
         /// Copy to the device.
-        const TO = 1 << 0;
+        const TO = 0x1;
         /// Copy from the device.
-        const FROM = 1 << 1;
+        const FROM = 0x2;
         /// Copy whatever the reference count.
-        const ALWAYS = 1 << 2;
+        const ALWAYS = 0x4;
         /// Set the reference count to zero.
-        const DELETE = 1 << 3;
+        const DELETE = 0x8;
         /// Make a device copy even under unified shared memory.
-        const CLOSE = 1 << 4;
+        const CLOSE = 0x400;
         /// It must be mapped already.
-        const PRESENT = 1 << 5;
+        const PRESENT = 0x1000;
         /// `ompx_hold`: use a second count, which `target exit data` cannot lower.
-        const HOLD = 1 << 6;
+        const HOLD = 0x2000;
         /// No clause names it, so a part of it that is present will do.
-        const IMPLICIT = 1 << 7;
+        const IMPLICIT = 0x200;
         /// It is an argument of the kernel.
-        const ARGUMENT = 1 << 8;
+        const ARGUMENT = 0x20;
         /// `use_device_ptr` or `use_device_addr`: the program wants its device address.
-        const RETURN = 1 << 9;
+        const RETURN = 0x40;
         /// If it is not mapped, its device address is null rather than its host address.
-        const NULL_IF_ABSENT = 1 << 10;
+        const NULL_IF_ABSENT = 0x8000;
     }
 }
 
@@ -84,9 +84,14 @@ impl MapItem<'_> {
         self.flags.contains(flags)
     }
 
+    /// Whether the kernel gets memory of its own for it.
+    pub(crate) fn is_private(&self) -> bool {
+        matches!(self.kind, ItemKind::Private) && self.len > 0
+    }
+
     /// Whether it counts as a reference to its mapping. A bare `use_device_ptr` only asks.
     pub(crate) fn is_counted(&self) -> bool {
-        self.kind == ItemKind::Storage && !(self.len == 0 && self.has(MapFlags::RETURN))
+        matches!(self.kind, ItemKind::Storage) && !(self.len == 0 && self.has(MapFlags::RETURN))
     }
 }
 

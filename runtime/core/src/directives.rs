@@ -41,10 +41,9 @@ impl Runtime {
         self.run(Directive::EnterData, construct, |device| {
             let mut entered = mapping::Entered::default();
             entered.enter(&mut Stream::new(device), construct, Directive::EnterData)?;
-            for (index, item) in construct.items.iter().enumerate() {
-                if item.has(MapFlags::RETURN) {
-                    returned(index, entered.device_base(index, item));
-                }
+            let asking = (0..).zip(construct.items).filter(|(_, item)| item.has(MapFlags::RETURN));
+            for (&address, (index, _)) in entered.addresses.iter().zip(asking) {
+                returned(index, DeviceAddr(address as usize));
             }
             Ok(())
         })

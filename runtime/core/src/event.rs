@@ -106,8 +106,14 @@ impl Events {
     }
 
     #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.wanted.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
     pub(crate) fn emit<'a>(&self, event: impl FnOnce() -> Event<'a>) {
-        if self.wanted.load(Ordering::Relaxed) {
+        if self.is_wanted() {
+            std::hint::cold_path();
             self.listener.event(&event());
         }
     }

@@ -1,12 +1,11 @@
 //! A target region on its device: map, launch, wait, unmap.
 
 use simrun_plugin_api::{ErrorKind, HostAddr, KernelId, Launch, LaunchSize};
-use smallvec::SmallVec;
 
 use crate::devices::Active;
 use crate::mapping::Entered;
 use crate::stream::Stream;
-use crate::{Construct, Directive, Error, Event, MapFlags, Operation, Work};
+use crate::{Construct, Directive, Error, Event, Operation, Work};
 
 /// A construct's failure, by whether the host could still run the construct from its start.
 pub(crate) enum Failure {
@@ -35,7 +34,8 @@ pub(crate) fn run(
         .enter(&mut stream, construct, Directive::Target)
         .map_err(|error| error.note(format!("while mapping for kernel {}", kernel.name())))?;
     device.events.emit(|| Event::Launched { device: device.number, kernel: kernel.name(), size });
-    let execute = || execute(&mut stream, construct, &entered, (id, kernel.name()), size);
+    let execute =
+        || execute(&mut stream, construct, &mut entered.addresses, (id, kernel.name()), size);
     match device.work(|| Work::Kernel { name: kernel.name(), size }, execute) {
         Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),
         Err(failure) => {
@@ -49,21 +49,13 @@ pub(crate) fn run(
 fn execute(
     stream: &mut Stream<'_>,
     construct: &Construct<'_>,
-    entered: &Entered,
+    arguments: &mut [u64],
     (kernel, name): (KernelId, &str),
     size: LaunchSize,
 ) -> Result<(), Failure> {
-    let loader = &stream.device.slot.loader;
-    let mut arguments = SmallVec::<[u64; 16]>::new();
-    for (index, item) in construct.items.iter().enumerate() {
-        if item.has(MapFlags::ARGUMENT) {
-            arguments.push(entered.device_base(index, item).0 as u64);
-        }
-    }
-    loader.translate_function_pointers(&mut arguments);
-
+    stream.device.slot.loader.translate_function_pointers(arguments);
     let convention = construct.convention;
-    let queued = stream.launch(&Launch { kernel, arguments: &arguments, convention, size });
+    let queued = stream.launch(&Launch { kernel, arguments, convention, size });
     let finished = stream.sync_backend();
     let describe = |error| Operation::Kernel(name.to_owned()).failed(error);
     match queued {

@@ -1,8 +1,9 @@
 //! A construct's list items, with its user-defined mappers expanded.
 
 use std::ffi::c_char;
+use std::mem::MaybeUninit;
 
-use simrun_core::{Directive, Error, ItemKind, MapItem, Result, Section, VariableName};
+use simrun_core::{Directive, Error, MapItem, Result, VariableName};
 use simrun_plugin_api::{DeviceAddr, HostAddr};
 use smallvec::SmallVec;
 
@@ -26,7 +27,7 @@ pub struct MapArrays {
 }
 
 impl MapArrays {
-    /// Decodes the items into `items` at their own indices, and what mappers add after them.
+    /// Decodes the items into the empty `items` at their own indices, and what mappers add after them.
     ///
     /// # Safety
     /// The arrays must hold `count` items as the compiler makes them, valid for `'a`.
@@ -38,40 +39,47 @@ impl MapArrays {
         items: &mut Items<'a>,
     ) -> Result<()> {
         let mut components = Components::new();
-        for index in 0..count {
-            // SAFETY: the caller's promise, which covers what the items point to and their mappers.
-            unsafe {
+        // SAFETY: the caller's promise, which covers what the items point to and their mappers. A
+        // mapper's components are items like any other. Each closure fills its place.
+        unsafe {
+            append(items, count, |index, place| {
                 let (raw, mapper) = self.get(index);
-                let member_start = self.strided_member_start(raw, count)?;
-                let mut item = raw.decode(directive)?;
-                item.begin = member_start.unwrap_or(item.begin);
-                match (mapper, item.kind) {
-                    (Some(mapper), ItemKind::Storage) if item.len > 0 => {
-                        raw.expand(mapper, &mut components);
-                        item.kind = ItemKind::Expanded;
-                    }
-                    (Some(mapper), ItemKind::Strided(dimensions)) => {
-                        if let Some(section) = Section::resolve(&item, dimensions, None, &doubt)? {
-                            let (size, bits) =
-                                (section.width as i64, raw.bits & !(NON_CONTIG | PTR_AND_OBJ));
-                            for begin in section.runs() {
-                                let run = RawItem { base: begin, begin, size, bits, ..raw };
-                                run.expand(mapper, &mut components);
-                            }
-                        }
-                        item.kind = ItemKind::Expanded;
-                    }
-                    _ => {}
-                }
-                items.push(item);
+                let item = if raw.bits & NON_CONTIG == 0 {
+                    raw.decode(directive, place)?
+                } else {
+                    self.decode_strided(index, count, directive, place)?
+                };
+                mapper.map_or(Ok(()), |mapper| {
+                    self.get(index).0.apply(mapper, item, &doubt, &mut components)
+                })
+            })?;
+            if components.is_empty() {
+                return Ok(());
             }
+            append(items, components.len(), |index, place| {
+                components[index].decode(directive, place).map(drop)
+            })
         }
-        items.reserve(components.len());
-        for component in components {
-            // SAFETY: a mapper's components are items like any other.
-            items.push(unsafe { component.decode(directive)? });
+    }
+
+    /// # Safety
+    /// As for `decode`.
+    #[cold]
+    unsafe fn decode_strided<'a, 'p>(
+        &self,
+        index: usize,
+        count: usize,
+        directive: Directive,
+        place: &'p mut MaybeUninit<MapItem<'a>>,
+    ) -> Result<&'p mut MapItem<'a>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let raw = self.get(index).0;
+            let member_start = self.strided_member_start(raw, count)?;
+            let item = raw.decode(directive, place)?;
+            item.begin = member_start.unwrap_or(item.begin);
+            Ok(item)
         }
-        Ok(())
     }
 
     /// Hands the program a device address that it asked for.
@@ -123,4 +131,27 @@ impl MapArrays {
             Ok(Some(start))
         }
     }
+}
+
+/// Adds `count` items, each written in place by `write`, or none if that fails.
+///
+/// # Safety
+/// `write` must fill the place whenever it succeeds.
+#[inline(always)]
+unsafe fn append<'a>(
+    items: &mut Items<'a>,
+    count: usize,
+    mut write: impl FnMut(usize, &mut MaybeUninit<MapItem<'a>>) -> Result<()>,
+) -> Result<()> {
+    items.reserve_exact(count);
+    let len = items.len();
+    // SAFETY: the room has just been reserved, and the caller's promise.
+    unsafe {
+        let room = std::slice::from_raw_parts_mut(items.as_mut_ptr().add(len).cast(), count);
+        for (index, place) in room.iter_mut().enumerate() {
+            write(index, place)?;
+        }
+        items.set_len(len + count);
+    }
+    Ok(())
 }

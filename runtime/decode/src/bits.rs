@@ -36,7 +36,11 @@ const FLAGS: [(u64, MapFlags); 11] = [
 
 #[inline]
 pub(crate) fn flags(bits: u64) -> MapFlags {
-    FLAGS.iter().filter(|(bit, _)| bits & bit != 0).map(|(_, flag)| *flag).collect()
+    let mut flags = MapFlags::empty();
+    for (bit, flag) in &FLAGS {
+        flags |= if bits & bit != 0 { *flag } else { MapFlags::empty() };
+    }
+    flags
 }
 
 /// The index of the item for the struct that holds this member.

@@ -1,8 +1,9 @@
 //! One list item, and what a user-defined mapper makes of it.
 
 use std::ffi::c_char;
+use std::mem::MaybeUninit;
 
-use simrun_core::{Directive, Error, ItemKind, MapItem, Result, VariableName};
+use simrun_core::{Directive, Error, ItemKind, MapItem, Result, Section, VariableName};
 use simrun_plugin_api::HostAddr;
 
 use crate::bits::*;
@@ -27,10 +28,17 @@ pub struct RawItem {
 }
 
 impl RawItem {
+    /// Writes the item into `place`. It is completed there, since moving a value that has just been
+    /// written field by field stalls the processor for longer than decoding takes.
+    ///
     /// # Safety
     /// The item must be as the compiler makes it, valid for `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn decode<'a>(self, directive: Directive) -> Result<MapItem<'a>> {
+    pub(crate) unsafe fn decode<'a, 'p>(
+        self,
+        directive: Directive,
+        place: &'p mut MaybeUninit<MapItem<'a>>,
+    ) -> Result<&'p mut MapItem<'a>> {
         let Self { base, begin, size, mut bits, name } = self;
         // SAFETY: the caller's promise.
         let name = VariableName(unsafe { crate::text(name) });
@@ -38,17 +46,14 @@ impl RawItem {
         if bits & MEMBER_OF != 0 && bits & PTR_AND_OBJ == 0 {
             bits &= !CLOSE;
         }
-        let kind = ItemKind::Literal;
-        let mut item =
-            MapItem { kind, flags: flags(bits), base, begin, len: 0, pointer: None, name };
+        let (kind, flags) = (ItemKind::Literal, flags(bits));
+        let item = place.write(MapItem { kind, flags, base, begin, len: 0, pointer: None, name });
         if bits & (LITERAL | PTR_AND_OBJ) == LITERAL {
             return Ok(item);
         }
 
         let len = usize::try_from(size).ok().filter(|len| begin.0.checked_add(*len).is_some());
-        item.len = len.ok_or_else(|| {
-            Error::invalid(format!("{name} has an impossible size: {size} bytes"))
-        })?;
+        item.len = len.ok_or_else(|| impossible_size(name, size))?;
         let is_entering = matches!(directive, Directive::Target | Directive::EnterData);
         // On the way out pointers play no part, and a base may by then hold a device address.
         if bits & (PTR_AND_OBJ | ATTACH) != 0 && (is_entering || bits & NON_CONTIG != 0) {
@@ -68,15 +73,44 @@ impl RawItem {
             let records = unsafe { dimensions::records(begin.as_ptr(), item.len) };
             let records = records.ok_or_else(|| dimensions::lost(name))?;
             (item.kind, item.begin, item.len) = (ItemKind::Strided(records), item.base, 0);
-            byte_offsets::place(&mut item, records);
+            byte_offsets::place(item, records);
         } else if is_entering && item.base.is_null() && item.len > 0 && bits & (TO | FROM) != 0 {
-            return Err(Error::invalid(format!(
-                "cannot map {size} bytes of {name} through a null pointer"
-            )));
+            return Err(through_null(name, size));
         } else {
             item.kind = ItemKind::Storage;
         }
         Ok(item)
+    }
+
+    /// Lets a mapper's components take the place of `item`, which is this one decoded.
+    ///
+    /// # Safety
+    /// `mapper` must be this item's.
+    #[inline(never)]
+    pub(crate) unsafe fn apply(
+        self,
+        mapper: Mapper,
+        item: &mut MapItem<'_>,
+        doubt: impl Fn(Error),
+        components: &mut Components,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, which holds for any part of the item.
+        let mut expand = |part: Self| unsafe { part.expand(mapper, components) };
+        match item.kind {
+            ItemKind::Storage if item.len > 0 => expand(self),
+            ItemKind::Strided(dimensions) => {
+                if let Some(section) = Section::resolve(item, dimensions, None, &doubt)? {
+                    let (size, bits) =
+                        (section.width as i64, self.bits & !(NON_CONTIG | PTR_AND_OBJ));
+                    for begin in section.runs() {
+                        expand(Self { base: begin, begin, size, bits, ..self });
+                    }
+                }
+            }
+            _ => return Ok(()),
+        }
+        item.kind = ItemKind::Expanded;
+        Ok(())
     }
 
     /// Runs a mapper. The compiler passes on only `to` and `from`, so the other modifiers of the
@@ -84,7 +118,7 @@ impl RawItem {
     ///
     /// # Safety
     /// `mapper` must be this item's.
-    pub(crate) unsafe fn expand(self, mapper: Mapper, components: &mut Components) {
+    unsafe fn expand(self, mapper: Mapper, components: &mut Components) {
         const DROPPED: u64 = MEMBER_OF | TARGET_PARAM | RETURN_PARAM | IMPLICIT;
         const INHERITED: u64 = ALWAYS | DELETE | CLOSE | HOLD | IMPLICIT;
         let first = components.len();
@@ -98,4 +132,14 @@ impl RawItem {
             };
         }
     }
+}
+
+#[cold]
+fn impossible_size(name: VariableName<'_>, size: i64) -> Error {
+    Error::invalid(format!("{name} has an impossible size: {size} bytes"))
+}
+
+#[cold]
+fn through_null(name: VariableName<'_>, size: i64) -> Error {
+    Error::invalid(format!("cannot map {size} bytes of {name} through a null pointer"))
 }

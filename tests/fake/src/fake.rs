@@ -7,6 +7,9 @@ use simrun_plugin_api::*;
 pub use crate::machine::Machine;
 use crate::machine::{Block, Module};
 
+/// What memory holds at first if the runtime has promised to overwrite it.
+pub const UNWRITTEN: u8 = 0xee;
+
 pub struct FakePlugin(pub Arc<Machine>);
 
 impl Plugin for FakePlugin {
@@ -128,6 +131,29 @@ impl Device for FakeDevice {
 
     unsafe fn copy(&self, queue: &mut Queue, route: Route, len: usize) -> Result<()> {
         self.queue_copy(queue, route, Rows { width: len, count: 1, from_pitch: len, to_pitch: len })
+    }
+
+    fn allocate_many(&self, orders: &mut [Order]) -> Result<usize> {
+        self.machine.batch(orders.len(), |index| {
+            let Order { request, is_overwritten, address } = &mut orders[index];
+            *address = self.allocate(*request)?;
+            if *is_overwritten {
+                // SAFETY: the memory is new.
+                unsafe { address.as_ptr::<u8>().write_bytes(UNWRITTEN, request.size) };
+            }
+            Ok(())
+        })
+    }
+
+    fn free_many(&self, addresses: &[DeviceAddr]) -> Result<usize> {
+        self.machine.batch(addresses.len(), |index| self.free(MemoryKind::Device, addresses[index]))
+    }
+
+    unsafe fn copy_many(&self, queue: &mut Queue, transfers: &[Transfer]) -> Result<usize> {
+        self.machine.batch(transfers.len(), |index| {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(queue, transfers[index].route, transfers[index].len) }
+        })
     }
 
     unsafe fn copy_rows(&self, queue: &mut Queue, route: Route, rows: Rows) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use simrun_plugin_api::{Capabilities, DeviceAddr, Queue, Result};
+use simrun_plugin_api::{Capabilities, DeviceAddr, Error, Queue, Result};
 
 type Hook = Arc<dyn Fn(&str) -> Result<()> + Send + Sync>;
 type Kernel = Arc<dyn Fn(&[u64]) + Send + Sync>;
@@ -31,6 +31,10 @@ pub struct Machine {
     pub has_events: bool,
     /// Whether devices can copy rows, copy to each other and fill.
     pub has_extras: bool,
+    /// Whether devices take batches. They do the first half of each, so that the rest is tried too.
+    pub has_batches: bool,
+    /// The failure that ended a batch, for the call that repeats that operation.
+    pub refusal: Mutex<Option<Error>>,
     pub log: Mutex<Vec<String>>,
     pub hook: Mutex<Option<Hook>>,
     pub kernel: Mutex<Option<Kernel>>,
@@ -44,10 +48,25 @@ pub struct Machine {
 
 impl Machine {
     pub(crate) fn call(&self, index: u32, what: &str) -> Result<()> {
+        self.refusal.lock().unwrap().take().map_or(Ok(()), Err)?;
         let line = format!("{index} {what}");
         self.log.lock().unwrap().push(line.clone());
         let hook = self.hook.lock().unwrap().clone();
         hook.map_or(Ok(()), |hook| hook(&line))
+    }
+
+    /// Does a batch of `len` operations, given each one's index.
+    pub(crate) fn batch(
+        &self,
+        len: usize,
+        operation: impl FnMut(usize) -> Result<()>,
+    ) -> Result<usize> {
+        if !self.has_batches {
+            return Err(Error::unsupported());
+        }
+        let outcomes = (0..len.div_ceil(2)).map(operation);
+        let keep = |error| *self.refusal.lock().unwrap() = Some(error);
+        Ok(outcomes.map_while(|outcome| outcome.map_err(keep).ok()).count())
     }
 
     pub(crate) fn queue(&self, queue: &mut Queue, work: impl FnOnce(&Self) + Send + 'static) {

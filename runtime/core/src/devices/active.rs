@@ -1,12 +1,18 @@
 //! A started device, as the rest of the core uses it.
 
+use arrayvec::ArrayVec;
 use simrun_plugin_api::{
-    Allocation, Capabilities, Device, DeviceAddr, ErrorKind, HostAddr, MemoryKind, Note,
+    self as plugin, Allocation, Capabilities, Device, DeviceAddr, ErrorKind, HostAddr, MemoryKind,
+    Note,
 };
 
 use super::Slot;
 use crate::event::Events;
 use crate::{Cause, Error, Event, Operation, Result, VariableName, Work};
+
+/// The most operations that a device is offered at once.
+pub(crate) const BATCH: usize = 32;
+pub(crate) type Batch<T> = ArrayVec<T, BATCH>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Active<'a> {
@@ -31,6 +37,15 @@ impl Active<'_> {
     #[inline]
     pub(crate) fn note_variable(&self, name: VariableName<'_>) {
         self.note(Note::Variable, || name.expression());
+    }
+
+    /// Offers the device a batch of `len` operations, and returns how many it has done. The caller
+    /// does the rest one by one, which is also how each gets its note and its events.
+    #[inline]
+    pub(crate) fn offer(&self, len: usize, batch: impl FnOnce() -> plugin::Result<usize>) -> usize {
+        let is_watched =
+            self.events.is_wanted() || self.slot.info.capabilities.contains(Capabilities::NOTES);
+        if len == 0 || is_watched { 0 } else { batch().unwrap_or(0).min(len) }
     }
 
     /// Allocates memory for the data at `host`. `in_use` is asked only to explain a lack of it.
@@ -74,12 +89,20 @@ impl Active<'_> {
     /// Frees device memory whose contents nobody needs. A failure loses no data, so it only warns.
     #[inline]
     pub(crate) fn discard(&self, addresses: &[DeviceAddr]) {
+        if !addresses.is_empty() {
+            self.discard_some(addresses);
+        }
+    }
+
+    fn discard_some(&self, addresses: &[DeviceAddr]) {
         let mut has_warned = false;
-        for &address in addresses {
-            if let Err(error) = self.free(MemoryKind::Device, address)
-                && !std::mem::replace(&mut has_warned, true)
-            {
-                self.events.warn(&self.slot.blame(error));
+        for batch in addresses.chunks(BATCH) {
+            for &address in &batch[self.offer(batch.len(), || self.backend.free_many(batch))..] {
+                if let Err(error) = self.free(MemoryKind::Device, address)
+                    && !std::mem::replace(&mut has_warned, true)
+                {
+                    self.events.warn(&self.slot.blame(error));
+                }
             }
         }
     }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use simrun_plugin_api::{DeviceAddr, HostAddr};
 use smallvec::SmallVec;
 
+use super::entries::{Handle, Key, Mapping, Owner, Ticket};
 use super::reserve::Reservation;
-use super::table::{Handle, Key, Mapping, Owner, Table};
+use super::table::Table;
 use super::transfer::Transfers;
 use crate::stream::POINTER_SIZE;
 use crate::{Event, ItemKind, MapFlags, MapItem};
@@ -33,24 +34,35 @@ impl Mapping {
     }
 }
 
-/// An attachment in a mapping that was there before, and the value that it replaced.
-pub(super) struct Replaced {
-    holder: Key,
-    pointer: HostAddr,
-    value: Option<DeviceAddr>,
+/// What a construct's attachments have changed, in case its copies fail.
+#[derive(Default)]
+pub(super) struct Attachments {
+    /// Each pointer in a mapping that was there before: that, its address, and its earlier value.
+    replaced: Vec<(Key, HostAddr, Option<DeviceAddr>)>,
+    /// Each holder that was tied to a target, with that.
+    ties: Vec<(Handle, Key)>,
 }
 
 impl Table {
-    /// Takes back attachments whose writes failed. Their mappings are still in transit.
-    pub(super) fn restore(&mut self, replaced: Vec<Replaced>) {
-        for Replaced { holder, pointer, value } in replaced.into_iter().rev() {
-            let Some(mapping) = self.entries.get_mut(holder) else { continue };
-            let attached = &mut mapping.pointers.get_or_insert_default().attached;
+    /// Takes back the attachments of the visit `seen`, whose writes failed. Returns the holders that
+    /// may now be unreferenced.
+    pub(super) fn restore(&mut self, attachments: Attachments, seen: Ticket) -> Vec<Handle> {
+        for (key, pointer, value) in attachments.replaced.into_iter().rev() {
+            let Some(holder) = self.entries.resolve(Handle { key, seen }) else { continue };
+            let attached = &mut holder.pointers.get_or_insert_default().attached;
             match value {
                 Some(value) => attached.insert(pointer, value),
                 None => attached.remove(&pointer),
             };
         }
+        let mut released = Vec::new();
+        for (holder, key) in attachments.ties {
+            if let Some(target) = self.entries.resolve(Handle { key, seen }) {
+                target.pointers.get_or_insert_default().holders.retain(|it| *it != holder);
+                self.release_holders(&[holder], &mut released);
+            }
+        }
+        released
     }
 }
 
@@ -59,14 +71,14 @@ impl Reservation<'_> {
     pub(super) fn attach<'a>(
         &mut self,
         item: &MapItem<'a>,
-        target: Option<Key>,
+        (pointer, target): (HostAddr, Option<Key>),
         uploads: &mut Transfers<'a>,
-    ) -> Option<Replaced> {
-        let pointer = item.pointer?;
+        attachments: &mut Attachments,
+    ) {
+        let is_alone = matches!(item.kind, ItemKind::Attach);
         // A Fortran descriptor starts with its pointer, and is written whole.
-        let len =
-            if item.kind == ItemKind::Attach { item.len.max(POINTER_SIZE) } else { POINTER_SIZE };
-        let holder = self.table.containing(pointer, len)?;
+        let len = if is_alone { item.len.max(POINTER_SIZE) } else { POINTER_SIZE };
+        let Some(holder) = self.containing(pointer, len) else { return };
         let holder_is_new = self.is_new(holder);
         let Some(target) = target else {
             // A pointer to nothing mapped keeps its host value, also in storage that is not copied.
@@ -78,43 +90,40 @@ impl Reservation<'_> {
                     item.name,
                 );
             }
-            return None;
+            return;
         };
         let wanted = holder_is_new || self.is_new(target) || item.has(MapFlags::ALWAYS);
-        if item.kind == ItemKind::Attach && !wanted {
-            return None;
+        if is_alone && !wanted {
+            return;
         }
 
         let value = self.table.entries[target].translate(item.base);
-        self.keep_alive(holder, target);
+        self.keep_alive(holder, target, attachments);
         let mapping = &mut self.table.entries[holder];
         let before = mapping.pointers.get_or_insert_default().attached.insert(pointer, value);
         if before == Some(value) && !wanted {
-            return None;
+            return;
         }
         mapping.transit = self.ticket;
         uploads.add((holder, mapping), pointer, pointer + len, item.name);
         self.device.events.emit(|| Event::Attached { device: self.device.number, pointer, value });
-        (!holder_is_new).then_some(Replaced { holder, pointer, value: before })
-    }
-
-    /// The new mappings that exist only to store a pointer.
-    pub(super) fn new_holders(&self) -> Vec<Handle> {
-        let holders = self.created.iter().filter(|key| self.table.entries[**key].dependents > 0);
-        holders.map(|key| self.table.handle(*key)).collect()
+        if !holder_is_new {
+            attachments.replaced.push((holder, pointer, before));
+        }
     }
 
     /// Ties a holder that no clause keeps mapped to the life of its target.
-    fn keep_alive(&mut self, holder: Key, target: Key) {
+    fn keep_alive(&mut self, holder: Key, target: Key, attachments: &mut Attachments) {
         let Mapping { owner, count, holds, .. } = self.table.entries[holder];
         if owner != Owner::Runtime || count > 0 || holds > 0 || holder == target {
             return;
         }
-        let handle = self.table.handle(holder);
+        let handle = self.table.entries.handle(holder);
         let holders = &mut self.table.entries[target].pointers.get_or_insert_default().holders;
         if !holders.contains(&handle) {
             holders.push(handle);
             self.table.entries[holder].dependents += 1;
+            attachments.ties.push((handle, target));
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use simrun_plugin_api::DeviceAddr;
 
-use super::enter::Placement;
+use super::entries::{Handle, Key, Owner, Ticket};
 use super::reserve::PerItem;
-use super::table::{Handle, Key, Owner, Table, Ticket};
-use super::transfer::{Copies, Direction, Transfers, queue_all};
+use super::table::Table;
+use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
 use crate::{Cause, Construct, Error, Event, MapFlags, MapItem, Result};
@@ -15,13 +15,18 @@ use crate::{Cause, Construct, Error, Event, MapFlags, MapItem, Result};
 pub(super) enum Release<'a> {
     /// By address, for a construct that knows nothing of its entry.
     LookUp,
-    /// Those that its entry counted. A lookup could find one that another thread has made since.
-    Placed(&'a [Placement]),
+    /// Those that its entry, with this ticket, gave its items. A lookup could find one that another
+    /// thread has made since.
+    Placed(&'a [Option<Key>], Ticket),
 }
 
-/// What a construct took from a mapping's counts.
-struct Lowered {
-    mapping: Handle,
+/// A mapping that an item names, and what the item took from its counts.
+#[derive(Clone, Copy)]
+struct Named<'a, 'b> {
+    item: &'a MapItem<'b>,
+    key: Key,
+    /// Whether it lowered anything. A construct lowers a count only once.
+    is_lowered: bool,
     count: u64,
     holds: u32,
     dependents: u32,
@@ -30,10 +35,12 @@ struct Lowered {
 /// The working lists of one exit. They are filled in place, since moving them costs more than
 /// most exits do.
 #[derive(Default)]
-pub(super) struct Leaving {
-    /// Each item's index, with a mapping that it names.
-    named: PerItem<(usize, Key)>,
-    lowered: PerItem<Lowered>,
+pub(super) struct Leaving<'a, 'b> {
+    named: PerItem<Named<'a, 'b>>,
+    /// The visit that lowered their counts.
+    ticket: Ticket,
+    /// Whether that left any unreferenced.
+    ends_any: bool,
     /// The memory of the mappings that were removed, to be freed without the lock.
     pub(super) unused: PerItem<DeviceAddr>,
 }
@@ -52,14 +59,11 @@ pub(super) fn release(
     let mappings = &device.slot.mappings;
     let (mut leaving, mut downloads) = (Leaving::default(), Transfers::default());
     let mut table = mappings.lock_settled(device, items)?;
-    match how {
-        Release::LookUp => leaving.name_by_address(device, &table, items)?,
-        Release::Placed(placements) => leaving.name_by_entry(&table, placements),
-    }
-    let ticket = leaving.lower(device, &mut table, items, true);
+    leaving.lower(device, &mut table, items, how, true)?;
 
-    for &(index, key) in &leaving.named {
-        let (item, mapping) = (&items[index], &mut table.entries[key]);
+    let ticket = leaving.ticket;
+    for &Named { item, key, .. } in &leaving.named {
+        let mapping = &mut table.entries[key];
         let ends = mapping.is_unreferenced();
         let is_copied =
             item.has(MapFlags::FROM) && item.len > 0 && (ends || item.has(MapFlags::ALWAYS));
@@ -71,12 +75,11 @@ pub(super) fn release(
             mapping.transit = ticket;
         }
     }
-    if !downloads.is_empty() {
-        let mut copies = Copies::new();
-        downloads.plan(&table, |_| true, &mut copies);
+    if downloads.touches_mappings() {
+        downloads.plan(&table, 0);
         table.transits.open(ticket);
         drop(table);
-        let queued = queue_all(stream, &copies, Direction::FromDevice);
+        let queued = downloads.queue(stream, Direction::FromDevice);
         let copied = stream.finish(queued);
         table = mappings.table.lock();
         mappings.end_transit_in(&mut table, ticket);
@@ -85,131 +88,141 @@ pub(super) fn release(
             return copied;
         }
     }
-    leaving.remove_unreferenced(device, &mut table);
+    // Counts may also have fallen during the copies.
+    if leaving.ends_any || downloads.touches_mappings() {
+        leaving.remove_unreferenced(device, &mut table);
+    }
     drop(table);
     device.discard(&leaving.unused);
     Ok(())
 }
 
-impl Leaving {
+impl<'a, 'b> Leaving<'a, 'b> {
     /// Takes back what a construct's entry counted.
     pub(super) fn undo_entry(
         device: Active<'_>,
         table: &mut Table,
-        items: &[MapItem<'_>],
-        placements: &[Placement],
+        items: &'a [MapItem<'b>],
+        placed: Release<'_>,
     ) -> Self {
         let mut leaving = Self::default();
-        leaving.name_by_entry(table, placements);
-        leaving.lower(device, table, items, false);
-        let mut named = leaving.named.iter().map(|(_, key)| &table.entries[*key]);
+        // Only a lookup can fail.
+        _ = leaving.lower(device, table, items, placed, false);
+        let mut named = leaving.named.iter().map(|named| &table.entries[named.key]);
         table.has_lost_results |= named.any(|it| it.owes_copy && it.is_unreferenced());
         leaving.remove_unreferenced(device, table);
         leaving
     }
 
-    fn name_by_entry(&mut self, table: &Table, placements: &[Placement]) {
-        for (index, placement) in placements.iter().enumerate() {
-            if let Some(key) = placement.counted.and_then(|handle| table.resolve(handle)) {
-                self.named.push((index, key));
-            }
-        }
-    }
-
-    fn name_by_address(
+    /// Lowers the count of each mapping that the items name, under a new ticket.
+    #[inline(always)]
+    fn lower(
         &mut self,
         device: Active<'_>,
-        table: &Table,
-        items: &[MapItem<'_>],
+        table: &mut Table,
+        items: &'a [MapItem<'b>],
+        how: Release<'_>,
+        may_delete: bool,
     ) -> Result<()> {
-        for (index, item) in items.iter().enumerate().filter(|(_, item)| item.is_counted()) {
-            let before = self.named.len();
-            let name = |key| self.named.push((index, key));
-            match item.len {
-                0 => table.pointed_to(item.begin).into_iter().for_each(name),
-                _ => table.overlapping(item.begin, item.end()).for_each(name),
+        let ticket = table.next_ticket();
+        self.ticket = ticket;
+        match how {
+            Release::Placed(keys, seen) => {
+                for (item, key) in items.iter().zip(keys) {
+                    if let Some(key) = key.filter(|_| item.is_counted()) {
+                        self.lower_one(device, table, item, Handle { key, seen }, may_delete);
+                    }
+                }
             }
-            let found = &self.named[before..];
-            let is_whole = |(_, key): &(usize, Key)| {
-                item.len == 0 || table.entries[*key].contains(item.begin, item.end())
-            };
-            if item.has(MapFlags::PRESENT) && !device.unified && !found.iter().any(is_whole) {
-                return Err(Error::from(Cause::NotPresent).with_item(item));
-            }
-            if found.is_empty() {
-                device.events.emit(|| Event::Absent { device: device.number, item });
+            Release::LookUp => {
+                let mut found = PerItem::new();
+                look_up(device, table, items, &mut found)?;
+                for &(item, key) in &found {
+                    self.lower_one(device, table, item, Handle { key, seen: ticket }, may_delete);
+                }
             }
         }
         Ok(())
     }
 
-    /// Lowers each named mapping's count once, under the ticket that it returns.
-    fn lower(
+    #[inline(always)]
+    fn lower_one(
         &mut self,
         device: Active<'_>,
         table: &mut Table,
-        items: &[MapItem<'_>],
+        item: &'a MapItem<'b>,
+        handle: Handle,
         may_delete: bool,
-    ) -> Ticket {
-        let ticket = table.next_ticket();
-        for &(index, key) in &self.named {
-            let (item, handle) = (&items[index], table.handle(key));
-            let mapping = &mut table.entries[key];
-            let hold = item.has(MapFlags::HOLD);
-            let is_first =
-                std::mem::replace(&mut mapping.counted[usize::from(hold)], ticket) != ticket;
-            let (count, holds, dependents) = match (mapping.owner, hold) {
-                (Owner::Runtime, false) if may_delete && item.has(MapFlags::DELETE) => {
-                    (mapping.count, 0, mapping.dependents)
-                }
-                (Owner::Runtime, false) if is_first => (mapping.count.min(1), 0, 0),
-                (_, true) if is_first => (0, mapping.holds.min(1), 0),
-                _ => continue,
-            };
-            mapping.count -= count;
-            mapping.holds -= holds;
-            mapping.dependents -= dependents;
-            self.lowered.push(Lowered { mapping: handle, count, holds, dependents });
-            device.events.emit(|| Event::Counted {
-                device: device.number,
-                mapping: mapping.view(&table.texts),
-            });
+    ) {
+        let Some(mapping) = table.entries.resolve(handle) else { return };
+        let (ticket, hold) = (self.ticket, item.has(MapFlags::HOLD));
+        let is_first = std::mem::replace(&mut mapping.counted[usize::from(hold)], ticket) != ticket;
+        let (is_lowered, count, holds, dependents) = match (mapping.owner, hold) {
+            (Owner::Runtime, false) if may_delete && item.has(MapFlags::DELETE) => {
+                (true, mapping.count, 0, mapping.dependents)
+            }
+            (Owner::Runtime, false) if is_first => (true, mapping.count.min(1), 0, 0),
+            (_, true) if is_first => (true, 0, mapping.holds.min(1), 0),
+            _ => (false, 0, 0, 0),
+        };
+        mapping.count -= count;
+        mapping.holds -= holds;
+        mapping.dependents -= dependents;
+        self.ends_any |= mapping.is_unreferenced();
+        self.named.push(Named { item, key: handle.key, is_lowered, count, holds, dependents });
+        if is_lowered {
+            let (number, texts) = (device.number, &table.texts);
+            device.events.emit(|| Event::Counted { device: number, mapping: mapping.view(texts) });
         }
-        ticket
     }
 
+    #[cold]
     fn raise(&self, table: &mut Table) {
-        for taken in &self.lowered {
-            let Some(key) = table.resolve(taken.mapping) else { continue };
-            let mapping = &mut table.entries[key];
-            mapping.count += taken.count;
-            mapping.holds += taken.holds;
-            mapping.dependents += taken.dependents;
-        }
-    }
-
-    /// Removes those of the lowered mappings that nothing refers to, with the pointers that they
-    /// kept alive. Last first, so that the next construct gets their keys in ascending order.
-    fn remove_unreferenced(&mut self, device: Active<'_>, table: &mut Table) {
-        let mut holders = Vec::new();
-        while let Some(handle) = holders.pop().or_else(|| Some(self.lowered.pop()?.mapping)) {
-            let removable =
-                |key: &Key| table.entries[*key].is_unreferenced() && !table.is_in_transit(*key);
-            let Some(key) = table.resolve(handle).filter(removable) else { continue };
-            let mapping = table.remove(key);
-            device.events.emit(|| Event::Unmapped {
-                device: device.number,
-                mapping: mapping.view(&table.texts),
-            });
-            self.unused.push(mapping.device);
-            let Some(pointers) = &mapping.pointers else { continue };
-            for &holder in &pointers.holders {
-                if let Some(key) = table.resolve(holder) {
-                    let dependents = &mut table.entries[key].dependents;
-                    *dependents = dependents.saturating_sub(1);
-                    holders.push(holder);
-                }
+        for &Named { key, count, holds, dependents, .. } in &self.named {
+            if let Some(mapping) = table.entries.resolve(Handle { key, seen: self.ticket }) {
+                mapping.count += count;
+                mapping.holds += holds;
+                mapping.dependents += dependents;
             }
         }
     }
+
+    /// Last first, so that the next construct gets their keys in ascending order.
+    #[inline]
+    fn remove_unreferenced(&mut self, device: Active<'_>, table: &mut Table) {
+        let (lowered, seen) = (self.named.iter().rev().filter(|it| it.is_lowered), self.ticket);
+        table.end_unreferenced(
+            device,
+            lowered.map(|it| Handle { key: it.key, seen }),
+            &mut self.unused,
+        );
+    }
+}
+
+/// Adds each item to `found` with every mapping that it touches.
+fn look_up<'a, 'b>(
+    device: Active<'_>,
+    table: &Table,
+    items: &'a [MapItem<'b>],
+    found: &mut PerItem<(&'a MapItem<'b>, Key)>,
+) -> Result<()> {
+    for item in items.iter().filter(|item| item.is_counted()) {
+        let (before, mut is_whole) = (found.len(), false);
+        if item.len == 0 {
+            found.extend(table.pointed_to(item.begin).map(|key| (item, key)));
+            is_whole = found.len() > before;
+        } else {
+            for span in table.overlapping(item.begin, item.end()) {
+                found.push((item, span.key));
+                is_whole |= span.contains(item.begin, item.end());
+            }
+        }
+        if item.has(MapFlags::PRESENT) && !device.unified && !is_whole {
+            return Err(Error::from(Cause::NotPresent).with_item(item));
+        }
+        if found.len() == before {
+            device.events.emit(|| Event::Absent { device: device.number, item });
+        }
+    }
+    Ok(())
 }

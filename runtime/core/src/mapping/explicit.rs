@@ -3,10 +3,36 @@
 use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
 
 use super::Mappings;
-use super::table::{Mapping, Owner};
+use super::entries::{Key, Mapping, Owner};
+use super::reserve::PerItem;
+use super::table::Table;
 use crate::devices::Active;
 use crate::registry::Sequence;
 use crate::{Cause, Error, Event, Result, Symbol, SymbolKind, VariableName};
+
+impl Table {
+    /// Makes a mapping whose memory is not the runtime's.
+    fn adopt(
+        &mut self,
+        device: Active<'_>,
+        (begin, end): (HostAddr, HostAddr),
+        owner: Owner,
+        address: DeviceAddr,
+        name: &[u8],
+    ) {
+        self.next_ticket();
+        let name = self.texts.intern(name);
+        let key = self.insert(begin, end, |bare| Mapping { owner, device: address, name, ..bare });
+        device.events.emit(|| Event::Mapped { device: device.number, mapping: self.view(key) });
+    }
+
+    /// Ends such a mapping. Adds to `unused` the memory of the pointers that it kept mapped.
+    fn disown(&mut self, device: Active<'_>, key: Key, unused: &mut PerItem<DeviceAddr>) {
+        let mut holders = Vec::new();
+        self.end(device, key, &mut holders);
+        self.end_unreferenced(device, holders.into_iter(), unused);
+    }
+}
 
 impl Mappings {
     /// Maps a variable of an image for as long as that is loaded. Several images can define the
@@ -21,30 +47,27 @@ impl Mappings {
         let mut table = self.table.lock();
         let (begin, end) = (symbol.host, symbol.host + symbol.size);
         table.has_variables |= symbol.kind == SymbolKind::Variable;
-        if begin < end && table.overlapping(begin, end).next().is_none() {
-            let mut mapping = Mapping::new(begin, end, Owner::Image(image), table.next_ticket());
-            mapping.device = address;
-            mapping.name = table.texts.intern(&VariableName::text_for_symbol(&symbol.name));
-            device.events.emit(|| Event::Mapped {
-                device: device.number,
-                mapping: mapping.view(&table.texts),
-            });
-            table.insert(mapping);
+        if begin < end && table.last_overlap(begin, end).is_none() {
+            let name = VariableName::text_for_symbol(&symbol.name);
+            table.adopt(device, (begin, end), Owner::Image(image), address, &name);
         }
     }
 
     pub(crate) fn remove_globals(&self, device: Active<'_>, image: Sequence, symbols: &[Symbol]) {
-        let mut table = self.table.lock();
+        let (mut table, mut unused) = (self.table.lock(), PerItem::new());
         for symbol in symbols {
             let key = table.containing(symbol.host, 1);
             if let Some(key) = key.filter(|key| table.entries[*key].owner == Owner::Image(image)) {
-                let mapping = table.remove(key);
-                device.events.emit(|| Event::Unmapped {
-                    device: device.number,
-                    mapping: mapping.view(&table.texts),
-                });
+                table.disown(device, key, &mut unused);
             }
         }
+        drop(table);
+        device.discard(&unused);
+    }
+
+    /// Unlike `translate`, this reads only the index.
+    pub(crate) fn contains(&self, host: HostAddr) -> bool {
+        self.table.lock().containing(host, 1).is_some()
     }
 
     /// The device address of a mapped byte.
@@ -62,8 +85,8 @@ impl Mappings {
     ) -> Result<()> {
         let mut table = self.lock_settled(device, &[])?;
         let end = begin + len;
-        if let Some(key) = table.overlapping(begin, end).next() {
-            let existing = &table.entries[key];
+        if let Some(span) = table.last_overlap(begin, end) {
+            let existing = &table.entries[span.key];
             if (existing.begin, existing.end, existing.device) == (begin, end, address) {
                 return Ok(());
             }
@@ -74,12 +97,7 @@ impl Mappings {
             );
             return Err(Error::invalid(message));
         }
-        let mut mapping = Mapping::new(begin, end, Owner::Program, table.next_ticket());
-        mapping.device = address;
-        device
-            .events
-            .emit(|| Event::Mapped { device: device.number, mapping: mapping.view(&table.texts) });
-        table.insert(mapping);
+        table.adopt(device, (begin, end), Owner::Program, address, &[]);
         Ok(())
     }
 
@@ -94,11 +112,10 @@ impl Mappings {
         if table.entries[key].holds > 0 {
             return Err(Error::invalid(format!("{begin} is held by an `ompx_hold` clause")));
         }
-        let mapping = table.remove(key);
-        device.events.emit(|| Event::Unmapped {
-            device: device.number,
-            mapping: mapping.view(&table.texts),
-        });
+        let mut unused = PerItem::new();
+        table.disown(device, key, &mut unused);
+        drop(table);
+        device.discard(&unused);
         Ok(())
     }
 

@@ -18,9 +18,11 @@ pub(super) struct Texts {
 impl Texts {
     #[inline]
     pub(super) fn intern(&mut self, text: &[u8]) -> TextId {
-        if text.is_empty() {
-            return TextId::default();
-        }
+        if text.is_empty() { TextId::default() } else { self.number(text) }
+    }
+
+    #[inline(never)]
+    fn number(&mut self, text: &[u8]) -> TextId {
         self.numbers.get(text).copied().unwrap_or_else(|| {
             let copy = Arc::<[u8]>::from(text);
             self.by_number.push(copy.clone());

@@ -1,9 +1,11 @@
 //! The copies of one construct: gathered, joined, and steered around attached pointers.
 
-use simrun_plugin_api::{DeviceAddr, HostAddr, Route};
-use smallvec::SmallVec;
+use simrun_plugin_api::{DeviceAddr, HostAddr, Route, Transfer};
 
-use super::table::{Key, Mapping, Table};
+use super::entries::{Key, Mapping, Ticket};
+use super::reserve::PerItem;
+use super::table::Table;
+use crate::devices::{BATCH, Batch};
 use crate::stream::{POINTER_SIZE, Stream, gaps};
 use crate::{Result, VariableName};
 
@@ -25,36 +27,44 @@ impl Direction {
     }
 }
 
-struct Range<'a> {
-    key: Key,
-    begin: HostAddr,
+/// An attached pointer in a copy: its offset, and its value on the device.
+pub(super) type Patch = (usize, DeviceAddr);
+
+#[derive(Clone, Copy)]
+struct Copy<'a> {
+    /// Its mapping, unless it fills a private copy.
+    key: Option<Key>,
+    host: HostAddr,
     end: HostAddr,
+    device: DeviceAddr,
     name: VariableName<'a>,
+    /// Where its patches start and end among those of all copies. They ascend.
+    patches: (usize, usize),
 }
 
-/// Ranges of mappings to copy in one direction.
-#[derive(Default)]
+/// Copies in one direction. Once planned, they need nothing more from the table.
 pub(super) struct Transfers<'a> {
-    ranges: SmallVec<[Range<'a>; 8]>,
-    /// Whether a mapping has several ranges, which may yet turn out to touch.
+    copies: PerItem<Copy<'a>>,
+    patches: Vec<Patch>,
+    /// Whether a mapping has several copies, which may yet turn out to touch.
     is_scattered: bool,
+    /// Whether any of the mappings may have attached pointers.
+    has_pointers: bool,
+    /// The visit that made the oldest of them.
+    oldest: Ticket,
 }
 
-/// A copy that needs nothing more from the table.
-pub(super) struct Copy<'a> {
-    pub(super) host: HostAddr,
-    pub(super) device: DeviceAddr,
-    pub(super) len: usize,
-    /// The attached pointers in it: ascending offsets, and device values.
-    pub(super) pointers: Vec<(usize, DeviceAddr)>,
-    pub(super) name: VariableName<'a>,
+impl Default for Transfers<'_> {
+    #[inline]
+    fn default() -> Self {
+        let (copies, patches) = (PerItem::new(), Vec::new());
+        Self { copies, patches, is_scattered: false, has_pointers: false, oldest: Ticket::MAX }
+    }
 }
-
-pub(super) type Copies<'a> = SmallVec<[Copy<'a>; 8]>;
 
 impl<'a> Transfers<'a> {
     /// Adds the part of `begin..end` that lies in a mapping.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(
         &mut self,
         (key, mapping): (Key, &mut Mapping),
@@ -62,67 +72,117 @@ impl<'a> Transfers<'a> {
         end: HostAddr,
         name: VariableName<'a>,
     ) {
-        match self.ranges.get_mut(mapping.latest_range as usize).filter(|range| range.key == key) {
-            Some(range) if (range.begin..=range.end).contains(&begin) => {
-                return range.end = range.end.max(end);
+        let (key, host, end) = (Some(key), begin.max(mapping.begin), end.min(mapping.end));
+        self.has_pointers |= mapping.pointers.is_some();
+        self.oldest = self.oldest.min(mapping.created);
+        let copies = self.copies.as_mut_slice();
+        match copies.get_mut(mapping.latest_copy as usize).filter(|copy| copy.key == key) {
+            Some(copy) if (copy.host..=copy.end).contains(&host) => copy.end = copy.end.max(end),
+            latest => {
+                self.is_scattered |= latest.is_some();
+                mapping.latest_copy = copies.len() as u32;
+                let device = mapping.translate(host);
+                self.copies.push(Copy { key, host, end, device, name, patches: (0, 0) });
             }
-            latest => self.is_scattered |= latest.is_some(),
         }
-        mapping.latest_range = self.ranges.len() as u32;
-        self.ranges.push(Range { key, begin, end, name });
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.ranges.is_empty()
-    }
-
-    /// Joins neighbouring ranges, so that a mapper over an array costs one copy of the array.
-    /// Mappings for which `first` holds are copied first.
-    pub(super) fn plan(
+    /// Adds the copy into memory that belongs to no mapping.
+    pub(super) fn add_private(
         &mut self,
-        table: &Table,
-        first: impl Fn(Key) -> bool,
-        copies: &mut Copies<'a>,
+        (host, device): (HostAddr, DeviceAddr),
+        len: usize,
+        patches: &[Patch],
+        name: VariableName<'a>,
     ) {
-        if self.is_scattered || !self.ranges.iter().all(|range| first(range.key)) {
-            self.ranges.sort_unstable_by_key(|range| (!first(range.key), range.key, range.begin));
-            self.ranges.dedup_by(|next, range| {
-                let joins = next.key == range.key && next.begin <= range.end;
+        let first = self.patches.len();
+        self.patches.extend(patches);
+        let patches = (first, self.patches.len());
+        self.copies.push(Copy { key: None, host, end: host + len, device, name, patches });
+    }
+
+    /// Whether any goes to or from a mapping. Those come after the private ones.
+    pub(super) fn touches_mappings(&self) -> bool {
+        self.copies.last().is_some_and(|copy| copy.key.is_some())
+    }
+
+    /// Joins neighbouring copies, so that a mapper over an array costs one copy of the array.
+    /// Mappings that were made before the visit `since` are copied last.
+    #[inline]
+    pub(super) fn plan(&mut self, table: &Table, since: Ticket) {
+        if self.is_scattered || self.has_pointers || self.oldest < since {
+            self.rearrange(table, since);
+        }
+    }
+
+    #[inline(never)]
+    fn rearrange(&mut self, table: &Table, since: Ticket) {
+        let is_late =
+            |copy: &Copy<'_>| copy.key.is_some_and(|key| table.entries[key].created < since);
+        if self.is_scattered || self.oldest < since {
+            self.copies.sort_by_key(|copy| (is_late(copy), copy.key.map(|key| (key, copy.host))));
+            self.copies.dedup_by(|next, copy| {
+                let joins = next.key.is_some() && next.key == copy.key && next.host <= copy.end;
                 if joins {
-                    range.end = range.end.max(next.end);
+                    copy.end = copy.end.max(next.end);
                 }
                 joins
             });
         }
-        for range in &self.ranges {
-            let mapping = &table.entries[range.key];
-            let (host, end) = (range.begin.max(mapping.begin), range.end.min(mapping.end));
-            let device = mapping.translate(host);
-            let pointers = match mapping.pointers {
-                Some(_) => mapping.attached_in(host, end).collect(),
-                None => Vec::new(),
-            };
-            copies.push(Copy { host, device, len: end - host, pointers, name: range.name });
+        for copy in &mut self.copies {
+            let mapping = copy.key.map(|key| &table.entries[key]);
+            if let Some(mapping) = mapping.filter(|mapping| mapping.pointers.is_some()) {
+                let first = self.patches.len();
+                self.patches.extend(mapping.attached_in(copy.host, copy.end));
+                copy.patches = (first, self.patches.len());
+            }
         }
+    }
+
+    #[inline]
+    pub(super) fn queue(&self, stream: &mut Stream<'_>, direction: Direction) -> Result<()> {
+        let mut rest = self.copies.as_slice();
+        while !rest.is_empty() {
+            let mut batch = Batch::new();
+            for copy in rest.iter().take(BATCH).take_while(|it| it.patches.0 == it.patches.1) {
+                batch.push(Transfer {
+                    route: direction.route(copy.host, copy.device),
+                    len: copy.len(),
+                });
+            }
+            let (run, later) = rest.split_at(batch.len().max(1));
+            for copy in &run[stream.copy_many(&batch)..] {
+                let patches = &self.patches[copy.patches.0..copy.patches.1];
+                (copy.queue(stream, direction, patches))
+                    .map_err(|error| error.with_variable(copy.name, copy.host, copy.len()))?;
+            }
+            rest = later;
+        }
+        Ok(())
     }
 }
 
 impl Copy<'_> {
-    pub(super) fn queue(&self, stream: &mut Stream<'_>, direction: Direction) -> Result<()> {
-        (self.queue_pieces(stream, direction))
-            .map_err(|error| error.with_variable(self.name, self.host, self.len))
+    fn len(&self) -> usize {
+        self.end - self.host
     }
 
-    fn queue_pieces(&self, stream: &mut Stream<'_>, direction: Direction) -> Result<()> {
-        let Self { host, device, len, ref pointers, name } = *self;
+    #[inline(never)]
+    fn queue(
+        &self,
+        stream: &mut Stream<'_>,
+        direction: Direction,
+        patches: &[Patch],
+    ) -> Result<()> {
+        let (Self { host, device, name, .. }, len) = (*self, self.len());
         let route = direction.route(host, device);
-        if pointers.is_empty() {
+        if patches.is_empty() {
             return stream.copy(route, len, name);
         }
-        let offsets = pointers.iter().map(|(offset, _)| *offset);
-        if len / pointers.len() < SPARSE {
+        let offsets = patches.iter().map(|(offset, _)| *offset);
+        if len / patches.len() < SPARSE {
             return match direction {
-                Direction::ToDevice => stream.upload_patched((host, device), len, pointers, name),
+                Direction::ToDevice => stream.upload_patched((host, device), len, patches, name),
                 Direction::FromDevice if len == POINTER_SIZE => Ok(()),
                 Direction::FromDevice => {
                     stream.download_around((device, host), len, offsets.collect(), name)
@@ -133,17 +193,9 @@ impl Copy<'_> {
             stream.copy(route.advanced(gap.start, gap.start), gap.len(), name)?;
         }
         // A pointer may be newly attached, so its value goes along too.
-        for (offset, value) in pointers.iter().filter(|_| direction == Direction::ToDevice) {
+        for (offset, value) in patches.iter().filter(|_| direction == Direction::ToDevice) {
             stream.upload_bytes(value.0.to_ne_bytes().into(), device + *offset, name)?;
         }
         Ok(())
     }
-}
-
-pub(super) fn queue_all(
-    stream: &mut Stream<'_>,
-    copies: &[Copy<'_>],
-    direction: Direction,
-) -> Result<()> {
-    copies.iter().try_for_each(|copy| copy.queue(stream, direction))
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use simrun_plugin_api::Event;
 
 use super::Mappings;
-use super::table::{Key, Table, Ticket};
+use super::entries::{Key, Ticket};
+use super::table::Table;
 use crate::devices::Active;
 use crate::stream::POINTER_SIZE;
 use crate::sync::MutexGuard;
@@ -42,13 +43,10 @@ impl Table {
 
     /// A transit that stands in the way of these items.
     fn blocking(&self, items: &[MapItem<'_>]) -> Option<Transit> {
-        if self.transits.open.is_empty() {
-            return None;
-        }
         let of_item = |item: &MapItem<'_>| {
             let pointer = item.pointer.and_then(|pointer| self.containing(pointer, POINTER_SIZE));
             (self.pointed_to(item.begin).into_iter().chain(pointer))
-                .chain(self.overlapping(item.begin, item.end()))
+                .chain(self.overlapping(item.begin, item.end()).map(|span| span.key))
                 .find_map(|key| self.transit_of(key))
         };
         items.iter().filter(|item| item.kind != ItemKind::Literal).find_map(of_item).cloned()
@@ -64,6 +62,19 @@ impl Mappings {
         items: &[MapItem<'_>],
     ) -> Result<MutexGuard<'_, Table>> {
         let mut table = self.table.lock();
+        if !table.transits.is_empty() {
+            table = self.settle(table, device, items)?;
+        }
+        if self.is_retired() { Err(Cause::Retired.into()) } else { Ok(table) }
+    }
+
+    #[inline(never)]
+    fn settle<'a>(
+        &'a self,
+        mut table: MutexGuard<'a, Table>,
+        device: Active<'_>,
+        items: &[MapItem<'_>],
+    ) -> Result<MutexGuard<'a, Table>> {
         while let Some((ticket, event)) = table.blocking(items) {
             if let Some(event) = event {
                 drop(table);
@@ -78,7 +89,7 @@ impl Mappings {
                 table.transits.waiters -= 1;
             }
         }
-        if self.is_retired() { Err(Cause::Retired.into()) } else { Ok(table) }
+        Ok(table)
     }
 
     /// Lets others wait for an event in place of the construct.

@@ -4,7 +4,7 @@ use simrun_plugin_api::{DeviceAddr, HostAddr, Rows};
 
 use super::reserve::PerItem;
 use super::table::Table;
-use super::transfer::{Copies, Direction, Transfers, queue_all};
+use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
 use crate::{Cause, Construct, Error, Event, ItemKind, MapFlags, MapItem, Result, Section};
@@ -56,13 +56,12 @@ pub(crate) fn update(
             _ => {}
         }
     }
-    let (mut uploads, mut downloads) = (Copies::new(), Copies::new());
-    plan.uploads.plan(&table, |_| true, &mut uploads);
-    plan.downloads.plan(&table, |_| true, &mut downloads);
+    plan.uploads.plan(&table, 0);
+    plan.downloads.plan(&table, 0);
     drop(table);
 
-    let queued = queue_all(stream, &uploads, Direction::ToDevice)
-        .and_then(|()| queue_all(stream, &downloads, Direction::FromDevice))
+    let queued = (plan.uploads.queue(stream, Direction::ToDevice))
+        .and_then(|()| plan.downloads.queue(stream, Direction::FromDevice))
         .and_then(|()| plan.grids.iter().try_for_each(|grid| grid.queue(stream)));
     stream.finish(queued)
 }
@@ -85,7 +84,7 @@ impl<'a> Plan<'a> {
         {
             return Err(Error::from(Cause::NotPresent).with_variable(item.name, begin, len));
         }
-        let keys: PerItem<_> = table.overlapping(begin, begin + len).collect();
+        let keys: PerItem<_> = table.overlapping(begin, begin + len).map(|span| span.key).collect();
         if keys.is_empty() {
             device.events.emit(|| Event::Absent { device: device.number, item });
         }

@@ -99,6 +99,12 @@ impl Runtime {
         Ok(found.unwrap_or(Some(same)))
     }
 
+    /// `omp_target_is_present`: whether there is a mapped address.
+    pub fn is_present(&self, device: i64, host: HostAddr) -> RoutineResult<bool> {
+        let has = |device: Active<'_>| Ok(device.unified || device.slot.mappings.contains(host));
+        Ok(self.on_device(device, has)?.unwrap_or(true))
+    }
+
     /// `omp_target_is_accessible`
     pub fn can_reach(&self, device: i64, host: HostAddr, len: usize) -> RoutineResult<bool> {
         let reaches =

@@ -7,7 +7,9 @@
 
 mod staging;
 
-use simrun_plugin_api::{self as plugin, DeviceAddr, ErrorKind, Launch, Queue, Route, Rows};
+use simrun_plugin_api::{
+    self as plugin, DeviceAddr, ErrorKind, Launch, Queue, Route, Rows, Transfer,
+};
 
 use self::staging::Staged;
 pub(crate) use self::staging::{POINTER_SIZE, gaps};
@@ -92,6 +94,15 @@ impl<'a> Stream<'a> {
         self.copied(route, len, name, outcome)
     }
 
+    /// Queues as many of these copies as the device takes at once, and returns their number.
+    #[inline]
+    pub(crate) fn copy_many(&mut self, transfers: &[Transfer]) -> usize {
+        let device = self.device;
+        // SAFETY: see the top of this module.
+        device
+            .offer(transfers.len(), || unsafe { device.backend.copy_many(self.queue(), transfers) })
+    }
+
     /// Copies rows, in one operation if the device has one. False if it cannot take a peer route.
     pub(crate) fn copy_rows(
         &mut self,
@@ -160,6 +171,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Marks the work so far, if the device has events.
+    #[inline]
     pub(crate) fn record_event(&mut self) -> Result<Option<plugin::Event>> {
         let recorded = if_supported(self.device.backend.record_event(self.queue()));
         recorded.transpose().map_err(|error| Operation::Sync.failed(error))
@@ -171,16 +183,14 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         let outcome = self.device.backend.sync(&mut self.queue);
-        self.uploads.clear();
-        while let Some(staged) = self.downloads.pop() {
-            if outcome.is_ok() {
-                staged.land();
-            }
+        if !(self.uploads.is_empty() && self.downloads.is_empty()) {
+            self.end_staging(outcome.is_ok());
         }
         outcome
     }
 
     /// Waits for the queued work, also if queuing it failed, and keeps the first failure.
+    #[inline]
     pub(crate) fn finish<T>(&mut self, queued: Result<T>) -> Result<T> {
         let synced = self.sync_backend().map_err(|error| Operation::Sync.failed(error));
         queued.and_then(|value| synced.map(|()| value))
@@ -188,6 +198,7 @@ impl<'a> Stream<'a> {
 }
 
 impl Drop for Stream<'_> {
+    #[inline]
     fn drop(&mut self) {
         // Only a path that already has an error to report leaves work behind.
         let _ = self.sync_backend();

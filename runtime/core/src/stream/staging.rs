@@ -16,7 +16,7 @@ pub(super) struct Staged {
 }
 
 impl Staged {
-    pub(super) fn land(self) {
+    fn land(self) {
         for gap in gaps(self.buffer.len(), self.kept) {
             let (to, bytes) = (self.host + gap.start, &self.buffer[gap]);
             // SAFETY: see the top of the parent module.
@@ -26,6 +26,13 @@ impl Staged {
 }
 
 impl Stream<'_> {
+    /// Lets go of the buffers after a sync, and hands the host its downloads if they have arrived.
+    #[inline(never)]
+    pub(super) fn end_staging(&mut self, have_arrived: bool) {
+        self.uploads.clear();
+        self.downloads.drain(..).rev().filter(|_| have_arrived).for_each(Staged::land);
+    }
+
     pub(crate) fn upload_bytes(
         &mut self,
         bytes: Vec<u8>,

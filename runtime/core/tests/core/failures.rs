@@ -46,6 +46,21 @@ fn a_failed_enter_data_keeps_no_storage_for_a_pointer() {
 }
 
 #[test]
+fn a_failed_attachment_does_not_keep_its_pointer_mapped() {
+    let rig = Rig::new(machine(1), MANDATORY).with_main();
+    let (first, second, pointer) = (words([1]), words([2]), words([0]));
+    let through =
+        |data| MapItem { pointer: Some(map(&pointer, TOFROM).begin), ..map(data, MapFlags::TO) };
+    rig.enter(&[map(&second, MapFlags::TO)]).unwrap();
+    let before = rig.state();
+    rig.enter(&[through(&first)]).unwrap();
+    rig.fail("upload", 1, ErrorKind::Failed);
+    rig.enter(&[through(&second)]).unwrap_err();
+    rig.exit(&[map(&first, MapFlags::empty())]).unwrap();
+    assert_eq!(rig.state(), before);
+}
+
+#[test]
 fn a_failed_copy_back_keeps_the_mapping_and_is_never_a_second_run() {
     let (rig, x) = (Rig::new(machine(1), LAZY).with_main(), words([1]));
     rig.set_kernel(|arguments| word(arguments[0]).store(2, SeqCst));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use simrun_core::{ItemKind, MapFlags, MapItem};
-use simrun_fake::fake::Machine;
+use simrun_fake::fake::{Machine, UNWRITTEN};
 use simrun_fake::harness::*;
 use simrun_model::{Item, Model, Value, WORDS};
 use simrun_plugin_api::{DeviceAddr, HostAddr};
@@ -16,8 +16,9 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn new(has_events: bool) -> Arc<Self> {
-        let rig = Rig::new(Machine { has_events, ..machine(1) }, MANDATORY).with_main();
+    pub fn new(has_events: bool, has_batches: bool) -> Arc<Self> {
+        let rig =
+            Rig::new(Machine { has_events, has_batches, ..machine(1) }, MANDATORY).with_main();
         rig.target(0, &[]).unwrap();
         Arc::new(Self { rig, host: words(std::array::from_fn(|word| word as u64)) })
     }
@@ -77,6 +78,10 @@ impl Subject {
             }
             if let Value::Is(value) = model.host[at] {
                 assert_eq!(self.host[at].load(SeqCst), value, "the host's word {at}");
+            }
+            if let Some(address) = self.on_device(at) {
+                let bytes = word(address.0 as u64).load(SeqCst).to_ne_bytes();
+                assert_ne!(bytes, [UNWRITTEN; 8], "the word {at} was to be overwritten");
             }
             if let Value::Is(value) = model.device[at] {
                 let address = self.on_device(at).unwrap().0 as u64;

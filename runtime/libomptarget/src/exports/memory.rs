@@ -64,19 +64,17 @@ unsafe fn free(routine: &str, kind: MemoryKind, memory: *mut c_void, device: c_i
 
 #[unsafe(no_mangle)]
 extern "C" fn omp_target_is_present(host: HostAddr, device: c_int) -> c_int {
-    (!mapped_address("omp_target_is_present", host, device).is_null()).into()
+    fallible("omp_target_is_present", 0, || {
+        Ok((!host.is_null() && runtime().is_present(device.into(), host)?).into())
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn omp_get_mapped_ptr(host: HostAddr, device: c_int) -> DeviceAddr {
-    mapped_address("omp_get_mapped_ptr", host, device)
-}
-
-fn mapped_address(routine: &str, host: HostAddr, device: c_int) -> DeviceAddr {
     if host.is_null() {
         return DeviceAddr::NULL;
     }
-    fallible(routine, DeviceAddr::NULL, || {
+    fallible("omp_get_mapped_ptr", DeviceAddr::NULL, || {
         Ok(runtime().mapped_address(device.into(), host)?.unwrap_or_default())
     })
 }

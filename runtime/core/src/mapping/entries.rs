@@ -1,0 +1,182 @@
+//! Mappings, and the places that they are kept in.
+
+use std::ops::{Index, IndexMut};
+
+use simrun_plugin_api::{DeviceAddr, HostAddr};
+
+use super::attach::Pointers;
+use super::texts::{TextId, Texts};
+use crate::registry::Sequence;
+use crate::{MappingView, Site, VariableName};
+
+/// Numbers each visit of a construct to the table, from 1.
+pub(super) type Ticket = u64;
+
+/// A mapping's place. It is reused once the mapping is gone.
+pub(super) type Key = u32;
+
+/// In `Mapping::created`: later than any visit.
+const VACANT: Ticket = Ticket::MAX;
+
+/// A mapping, remembered across a release of the lock. Its successor in that place is made after
+/// the visit that saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Handle {
+    pub(super) key: Key,
+    pub(super) seen: Ticket,
+}
+
+/// Who provides a mapping's device memory. Only the runtime's own are counted and freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Owner {
+    Runtime,
+    Image(Sequence),
+    /// `omp_target_associate_ptr`
+    Program,
+}
+
+pub(super) struct Mapping {
+    pub(super) begin: HostAddr,
+    pub(super) end: HostAddr,
+    /// The address that the program indexed from, which may lie outside `begin..end`.
+    pub(super) base: HostAddr,
+    pub(super) device: DeviceAddr,
+    pub(super) owner: Owner,
+    pub(super) count: u64,
+    pub(super) holds: u32,
+    /// The mappings that keep this one alive because it stores the pointer to them.
+    pub(super) dependents: u32,
+    pub(super) created: Ticket,
+    /// The last visit that changed `count`, and `holds`.
+    pub(super) counted: [Ticket; 2],
+    /// The last visit that put it in transit.
+    pub(super) transit: Ticket,
+    /// Whether a construct has left its copy back to whichever ends the mapping.
+    pub(super) owes_copy: bool,
+    /// Whether the item that made it copies into all of it.
+    pub(super) is_overwritten: bool,
+    /// Where its latest copy is in the list of copies being planned. Stale unless that names it.
+    pub(super) latest_copy: u32,
+    pub(super) pointers: Option<Box<Pointers>>,
+    pub(super) name: TextId,
+    pub(super) site: TextId,
+}
+
+impl Mapping {
+    #[inline(always)]
+    pub(super) fn new(begin: HostAddr, end: HostAddr, owner: Owner, created: Ticket) -> Self {
+        Self {
+            begin,
+            end,
+            base: begin,
+            device: DeviceAddr::NULL,
+            owner,
+            count: 0,
+            holds: 0,
+            dependents: 0,
+            created,
+            counted: [0; 2],
+            transit: 0,
+            owes_copy: false,
+            is_overwritten: false,
+            latest_copy: 0,
+            pointers: None,
+            name: TextId::default(),
+            site: TextId::default(),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.end - self.begin
+    }
+
+    pub(super) fn translate(&self, host: HostAddr) -> DeviceAddr {
+        self.device + (host - self.begin)
+    }
+
+    pub(super) fn is_unreferenced(&self) -> bool {
+        self.count | u64::from(self.holds | self.dependents) == 0
+            && matches!(self.owner, Owner::Runtime)
+    }
+
+    pub(super) fn view<'a>(&self, texts: &'a Texts) -> MappingView<'a> {
+        MappingView {
+            host: self.begin,
+            device: self.device,
+            len: self.len(),
+            count: (self.owner == Owner::Runtime).then_some(self.count),
+            holds: self.holds,
+            name: VariableName(texts.get(self.name)),
+            site: Site(texts.get(self.site)),
+        }
+    }
+}
+
+/// A slab whose values are made and dropped in place. Moving them cost more than all else that a
+/// new mapping needs.
+#[derive(Default)]
+pub(super) struct Entries {
+    places: Vec<Mapping>,
+    /// The place that was vacated last is taken first.
+    vacant: Vec<Key>,
+}
+
+impl Entries {
+    #[inline(always)]
+    pub(super) fn add(&mut self, mapping: impl FnOnce() -> Mapping) -> Key {
+        let key = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let place = &mut self[key];
+        // A vacant place owns nothing.
+        std::mem::forget(std::mem::replace(place, mapping()));
+        key
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) -> Key {
+        let key = Key::try_from(self.places.len()).expect("memory runs out before keys do");
+        self.places.push(Mapping::new(HostAddr::NULL, HostAddr::NULL, Owner::Runtime, VACANT));
+        key
+    }
+
+    #[inline(always)]
+    pub(super) fn vacate(&mut self, key: Key) {
+        let mapping = &mut self[key];
+        (mapping.created, mapping.pointers) = (VACANT, None);
+        self.vacant.push(key);
+    }
+
+    pub(super) fn contains(&self, key: Key) -> bool {
+        self[key].created != VACANT
+    }
+
+    /// A handle that equals every other that this returns for the mapping.
+    pub(super) fn handle(&self, key: Key) -> Handle {
+        Handle { key, seen: self[key].created }
+    }
+
+    /// The mapping, unless it has been removed since.
+    #[inline(always)]
+    pub(super) fn resolve(&mut self, Handle { key, seen }: Handle) -> Option<&mut Mapping> {
+        Some(&mut self[key]).filter(|mapping| mapping.created <= seen)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Mapping> {
+        self.places.iter().filter(|mapping| mapping.created != VACANT)
+    }
+}
+
+impl Index<Key> for Entries {
+    type Output = Mapping;
+
+    #[inline]
+    fn index(&self, key: Key) -> &Mapping {
+        &self.places[key as usize]
+    }
+}
+
+impl IndexMut<Key> for Entries {
+    #[inline]
+    fn index_mut(&mut self, key: Key) -> &mut Mapping {
+        &mut self.places[key as usize]
+    }
+}
