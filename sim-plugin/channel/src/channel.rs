@@ -75,7 +75,10 @@ impl Lane<'_> {
         self.head.len.store((first.len() + second.len()) as u32, Ordering::Relaxed);
         let cells = self.head.words.iter().chain(self.far_words);
         for (cell, word) in cells.zip(first.iter().chain(second)) {
-            cell.store(*word, Ordering::Relaxed);
+            // A launch in a loop repeats its arguments, whose cache line can then stay shared.
+            if cell.load(Ordering::Relaxed) != *word {
+                cell.store(*word, Ordering::Relaxed);
+            }
         }
     }
 

@@ -8,6 +8,12 @@ use crate::sync::{self, AtomicU32, Ordering};
 
 /// The fewest rounds of spinning: a few microseconds, enough for a short kernel elsewhere.
 const SPINS: u32 = 128;
+/// A server always has at least this many doublings. It must outlast libomp's work between two
+/// `nowait` tasks, since a thread that yields among libomp's idle helpers is long in coming back.
+const SERVER_DOUBLINGS: u32 = 2;
+/// After this many spins in vain in a row, only one wait in that many spins. The processor may be
+/// wanted by a thread of the kernel, or by another device.
+const MISSES: u32 = 8;
 /// While spinning pays, its limit doubles up to this many times.
 const MOST_DOUBLINGS: u32 = 4;
 /// How long to yield for: a little more than a wake-up costs.
@@ -47,17 +53,19 @@ pub struct Patience {
     waits_without_yielding: Count,
     doublings: Count,
     good_run: Count,
+    misses: Count,
     shared_waits: Count,
     moves: Count,
 }
 
 impl Patience {
-    /// Returns when `done`, or when sleeping has become the better way to wait. `may_move` lets
-    /// this thread leave a processor that it keeps sharing with the other side.
+    /// Returns when `done`, or when sleeping has become the better way to wait. A server may leave
+    /// a processor that it keeps sharing with its client.
     #[inline]
-    pub fn wait_awake(&self, same_processor: bool, may_move: bool, done: impl Fn() -> bool) {
+    pub fn wait_awake(&self, same_processor: bool, is_server: bool, done: impl Fn() -> bool) {
         // Spinning on the same processor would only keep the other side from running.
-        if (!same_processor || may_move && self.step_aside()) && self.spin(&done) || done() {
+        let is_apart = !same_processor || is_server && self.step_aside();
+        if is_apart && self.spin(is_server, &done) || done() {
             return;
         }
         if let Some(left) = self.waits_without_yielding.get().checked_sub(1) {
@@ -77,9 +85,16 @@ impl Patience {
     }
 
     #[inline]
-    fn spin(&self, done: impl Fn() -> bool) -> bool {
-        for _ in 0..SPINS << self.doublings.get() {
+    fn spin(&self, is_server: bool, done: impl Fn() -> bool) -> bool {
+        let misses = self.misses.get();
+        self.misses.set(misses.wrapping_add(1));
+        if misses >= MISSES && !misses.is_multiple_of(MISSES) {
+            return false;
+        }
+        let least = if is_server { SERVER_DOUBLINGS } else { 0 };
+        for _ in 0..SPINS << self.doublings.get().max(least) {
             if done() {
+                self.misses.set(0);
                 self.doublings.raise_up_to(MOST_DOUBLINGS);
                 if self.good_run.raise_up_to(GOOD_RUN) == GOOD_RUN {
                     self.moves.set(0);
@@ -106,5 +121,26 @@ impl Patience {
         let mut others = allowed;
         others.unset(sched_getcpu());
         sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed)).is_ok()
+    }
+}
+
+/// Asks for the shortest time slice. Since Linux 6.12, a thread that wakes runs ahead of a busy one
+/// only if its slice is shorter. The threads that this one starts get the usual slice.
+pub fn ask_to_wake_promptly() {
+    const SHORTEST_NANOSECONDS: u64 = 100_000;
+    // SAFETY: all zeros is a valid `sched_attr`, and both calls are told its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of::<libc::sched_attr>();
+        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        // The reset would take a raised priority from the threads that this one starts.
+        if is_known
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+            && attributes.sched_nice >= 0
+        {
+            attributes.sched_runtime = SHORTEST_NANOSECONDS;
+            attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }

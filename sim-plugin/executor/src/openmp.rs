@@ -70,8 +70,25 @@ pub(crate) fn attach(library: SharedObject, in_device_process: bool) -> bool {
     if OPENMP.set(openmp).is_ok() && in_device_process {
         start();
         remove_marker_file();
+        count_the_caller();
     }
     true
+}
+
+/// Adds to libomp's threads one that only sleeps. It stands for the program's thread, which needs a
+/// processor between kernels: idle team threads yield at once only if libomp counts more threads than
+/// processors, and otherwise hold up each launch by some 20 µs.
+fn count_the_caller() {
+    let Some(openmp) = OPENMP.get() else { return };
+    // Without it kernels are only slower.
+    let _ = spawn(c"simrun-caller", || {
+        // SAFETY: it has no preconditions.
+        unsafe { (openmp.thread_id)(std::ptr::null()) };
+        loop {
+            // SAFETY: likewise.
+            unsafe { libc::pause() };
+        }
+    });
 }
 
 /// What a call may do with libomp, given that it goes to libomp or to a library that needs it.
