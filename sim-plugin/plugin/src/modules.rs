@@ -1,13 +1,14 @@
 //! The program's record of the images on a device.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use simrun_plugin_api::{DeviceAddr, Error, ErrorKind, Global, Image, KernelId, ModuleId, Result};
 use simrun_sim_executor::{Kernel, Load, OpenMpUse, ParsedImage, Request, Symbol, SymbolKind};
-use simrun_sim_executor::{checker_board, find_libraries};
+use simrun_sim_executor::{checker_board, find_libraries, stays_within};
 
 use crate::engine::Engine;
 use crate::lock;
@@ -29,6 +30,8 @@ struct Module {
     origin: String,
     base: usize,
     openmp: OpenMpUse,
+    /// Its code, from `base`, if that is in this process.
+    code: Option<Range<usize>>,
     exports: HashMap<String, Symbol>,
     variables: Vec<usize>,
     _data: Option<SharedData>,
@@ -94,6 +97,7 @@ impl Modules {
             origin: origin.into(),
             base: loaded.base,
             openmp: loaded.openmp,
+            code: parsed.fixed_code().filter(|_| matches!(engine, Engine::InProgram(_))),
             exports: parsed.exports().map(|(name, symbol)| (name.into(), symbol)).collect(),
             variables,
             _data: data,
@@ -119,7 +123,7 @@ impl Modules {
     pub fn kernel(&self, module: ModuleId, name: &str) -> Result<KernelId> {
         let module = self.get(module)?;
         let (address, _) = module.export(name, SymbolKind::Function, "kernel")?;
-        let kernel = Kernel::new(address, module.openmp);
+        let kernel = Kernel::new(address, module.openmp_use_of(address));
         // Only kernels that are compiled as for a GPU have this.
         let is_one_team = module.exports.contains_key(&format!("{name}_kernel_environment"));
         Ok(KernelId(if is_one_team { kernel.of_one_team() } else { kernel }.0))
@@ -137,6 +141,18 @@ impl Modules {
 }
 
 impl Module {
+    /// What one of its kernels may do with libomp.
+    fn openmp_use_of(&self, kernel: usize) -> OpenMpUse {
+        let stays = |code: &Range<usize>| {
+            let start = self.base.wrapping_add(code.start);
+            // SAFETY: the runtime asks for kernels only while their image is loaded.
+            let bytes = unsafe { std::slice::from_raw_parts(start as *const u8, code.len()) };
+            stays_within(bytes, kernel.wrapping_sub(start))
+        };
+        let is_spared = self.openmp != OpenMpUse::None && self.code.as_ref().is_some_and(stays);
+        if is_spared { OpenMpUse::None } else { self.openmp }
+    }
+
     /// The address and size of an export.
     fn export(&self, name: &str, kind: SymbolKind, noun: &str) -> Result<(usize, usize)> {
         let symbol =

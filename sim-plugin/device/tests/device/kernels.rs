@@ -99,6 +99,18 @@ fn each_kernel_starts_as_a_fresh_initial_thread() {
 }
 
 #[test]
+fn without_isolation_only_a_kernel_that_may_reach_libomp_changes_threads() {
+    let rig = Rig::new(BOTH[1]);
+    let code = rig.load("parallel");
+    let mut seen = [0; 3];
+    in_parallel_region(&mut || {
+        let [thread, level] = ["which_thread", "level_by_pointer"].map(|it| code.run(it, [-1])[0]);
+        seen = [unsafe { libc::pthread_self() } as i64, thread, level];
+    });
+    assert_eq!(seen[1..], [seen[0], 0]);
+}
+
+#[test]
 fn the_environment_applies_by_device() {
     let variables = [("OMP_NUM_THREADS", "5"), ("OMP_NUM_THREADS_DEV_11", "7")];
     output_of("kernels::the_environment_applies_by_device", &variables, || {

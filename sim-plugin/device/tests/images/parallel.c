@@ -23,6 +23,13 @@ KERNEL(fresh) {
   omp_set_num_threads(a[2] + 1);
 }
 
+KERNEL(which_thread) { a[0] = (long)__builtin_thread_pointer(); }
+
+KERNEL(level_by_pointer) {
+  int (*volatile ask)(void) = omp_get_level;
+  a[0] = ask();
+}
+
 KERNEL(team_crash) {
 #pragma omp parallel num_threads(2)
   if (omp_get_thread_num() == 1) *(volatile char *)a[0] = 1;

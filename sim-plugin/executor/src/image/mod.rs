@@ -62,6 +62,12 @@ impl<'a> ParsedImage<'a> {
         writable.reduce(|first, last| first.start..last.end).unwrap_or_default()
     }
 
+    /// The first segment of code, if nothing can write to it.
+    pub fn fixed_code(&self) -> Option<Range<usize>> {
+        let code = self.segments.iter().find(|segment| segment.executable)?;
+        (!code.writable).then(|| code.memory.clone())
+    }
+
     /// The runtime may copy to any exported variable, as on a GPU, even to a `const` one.
     fn open_constants(&mut self) {
         let variables: Vec<_> = self.exports().map(|(_, symbol)| symbol).collect();
