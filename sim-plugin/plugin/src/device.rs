@@ -8,7 +8,6 @@ use std::sync::Arc;
 use simrun_plugin_api::*;
 use simrun_sim_executor::Request;
 
-use crate::cannot;
 use crate::engine::Engine;
 use crate::family::Family;
 use crate::heap::{GUARDS, Heap, RESERVE, Space};
@@ -16,6 +15,7 @@ use crate::in_program::InProgram;
 use crate::memory::Memory;
 use crate::modules::Modules;
 use crate::process::DeviceProcess;
+use crate::{bytes, cannot};
 
 pub struct SimDevice(ManuallyDrop<Parts>);
 
@@ -148,8 +148,33 @@ impl Device for SimDevice {
     unsafe fn copy(&self, _: &mut Queue, route: Route, len: usize) -> Result<()> {
         let (from, to) = self.ends(route, len, len)?;
         // SAFETY: the device's ends are checked, and the host's is the caller's promise.
-        unsafe { to.copy_from(from, len) };
+        unsafe { bytes::copy(from, to, len) };
         Ok(())
+    }
+
+    fn allocate_many(&self, orders: &mut [Order]) -> Result<usize> {
+        Ok(self.usable()?.memory.heap.allocate_many(orders))
+    }
+
+    fn free_many(&self, addresses: &[DeviceAddr]) -> Result<usize> {
+        Ok(self.usable()?.memory.heap.free_many(addresses))
+    }
+
+    unsafe fn copy_many(&self, _: &mut Queue, transfers: &[Transfer]) -> Result<usize> {
+        let memory = &*self.usable()?.memory;
+        for (done, &Transfer { route, len }) in transfers.iter().enumerate() {
+            let ends = match route {
+                Route::ToDevice { from, to } => memory.plain_ends(from, to, len),
+                Route::FromDevice { from, to } => {
+                    memory.plain_ends(to, from, len).map(|(host, device)| (device, host))
+                }
+                _ => None,
+            };
+            let Some((from, to)) = ends else { return Ok(done) };
+            // SAFETY: the device's end is checked, and the host's is the caller's promise.
+            unsafe { bytes::copy(from, to, len) };
+        }
+        Ok(transfers.len())
     }
 
     unsafe fn copy_rows(&self, _: &mut Queue, route: Route, rows: Rows) -> Result<()> {
@@ -159,7 +184,7 @@ impl Device for SimDevice {
         let (from, to) = self.ends(route, span(from_pitch), span(to_pitch))?;
         for row in 0..count {
             // SAFETY: as for `copy`, over the span of all rows.
-            unsafe { to.add(row * to_pitch).copy_from(from.add(row * from_pitch), width) };
+            unsafe { bytes::copy(from.add(row * from_pitch), to.add(row * to_pitch), width) };
         }
         Ok(())
     }

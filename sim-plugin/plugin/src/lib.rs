@@ -1,6 +1,7 @@
 //! The virtual device: runs x86-64 images on copies of the program's data, by default in a process of
 //! its own. `docs/virtual-device.md` describes its behaviour.
 
+mod bytes;
 mod device;
 mod engine;
 mod family;

@@ -8,7 +8,7 @@ use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, HostAddr, Memo
 use simrun_sim_channel::PAGE;
 
 use crate::family::Family;
-use crate::heap::Heap;
+use crate::heap::{Heap, Space};
 use crate::place::Place;
 use crate::process::DeviceProcess;
 use crate::{lock, witness};
@@ -69,7 +69,7 @@ impl Memory {
     }
 
     pub fn allocate(&self, request: &Allocation) -> Result<DeviceAddr> {
-        self.heap_for(request.kind).allocate(request).map(DeviceAddr)
+        self.heap_for(request.kind).allocate(request, false).map(DeviceAddr)
     }
 
     pub fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {
@@ -101,7 +101,7 @@ impl Memory {
     #[inline]
     pub fn find(&self, DeviceAddr(at): DeviceAddr, len: usize) -> Option<*mut u8> {
         for heap in [&self.heap, &self.family.pool] {
-            if heap.block_at(at).is_some_and(|block| block.holds(at, len)) {
+            if heap.holding(at, len, drop).is_some() {
                 return Some(heap.space().view(at));
             }
         }
@@ -131,6 +131,26 @@ impl Memory {
         Err(invalid(format!(
             "the {len} bytes at {at:#x} are not all device memory: that address is {place}"
         )))
+    }
+
+    /// Where the program finds both ends of a copy between its own memory and an allocation of this
+    /// device, as nearly all are. Other copies may be right too.
+    #[inline(always)]
+    pub fn plain_ends(
+        &self,
+        host: HostAddr,
+        DeviceAddr(at): DeviceAddr,
+        len: usize,
+    ) -> Option<(*mut u8, *mut u8)> {
+        let space = self.heap.space();
+
+        let is_doubtful = Space::may_hold(host.0)
+            || space.claims(host.0)
+            || self.family.pool.space().claims(host.0);
+        if is_doubtful || host.0 < PAGE || host.0.checked_add(len).is_none() {
+            return None;
+        }
+        self.heap.holding(at, len, drop).map(|()| (host.as_ptr(), space.view(at)))
     }
 
     /// The host end of a copy, checked as far as that takes no system call.

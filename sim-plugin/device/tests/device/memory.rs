@@ -68,6 +68,39 @@ fn allocations_outnumber_the_systems_mappings_and_keep_a_canary() {
 }
 
 #[test]
+fn a_batch_spares_only_the_poison_that_is_overwritten_and_leaves_damage_to_be_told() {
+    for rig in BOTH.map(Rig::new) {
+        for size in SIZES {
+            let request = Allocation::new(MemoryKind::Device, size);
+            let order =
+                |is_overwritten| Order { request, is_overwritten, address: DeviceAddr::NULL };
+            let mut orders = [false, true].map(order);
+            assert_eq!(rig.device.allocate_many(&mut orders).unwrap(), 2);
+            let [poisoned, spared] = orders.map(|order| order.address);
+            assert!(rig.read(poisoned, size).unwrap() == vec![0xfb; size]);
+            assert!(rig.read(spared, size).unwrap() == vec![0; size]);
+
+            rig.load("serial").run("poke", [spared.0 as i64 - 24]);
+            assert_eq!(rig.device.free_many(&[spared, poisoned]).unwrap(), 0);
+            assert_fails(rig.free(spared), KernelFault, &["before the start"]);
+        }
+    }
+}
+
+#[test]
+fn a_batch_of_copies_ends_before_a_bad_one() {
+    for rig in BOTH.map(Rig::new) {
+        let (to, from) = (rig.allocate(4), HostAddr::from_ptr(b"abcdefgh".as_ptr()));
+        let upload = |from, len| Transfer { route: Route::ToDevice { from, to }, len };
+        for bad in [upload(from, 5), upload(HostAddr::NULL, 1), upload(HostAddr(to.0), 1)] {
+            let batch = [upload(from, 4), bad, upload(from + 4, 4)];
+            assert_eq!(unsafe { rig.device.copy_many(&mut Queue::default(), &batch) }.unwrap(), 1);
+            assert_eq!(rig.read(to, 4).unwrap(), b"abcd");
+        }
+    }
+}
+
+#[test]
 fn capacity_counts_the_bytes_asked_for() {
     let devices = vec![DeviceConfig::with_memory(1000)];
     let rig = Rig::start(&plugin(Config { devices, ..Config::default() }), 0);

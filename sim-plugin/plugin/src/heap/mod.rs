@@ -2,15 +2,17 @@
 //!
 //! All bookkeeping is in the program's own memory, where no kernel in a device process can damage it.
 
+mod arguments;
+mod batches;
 mod block;
 mod large;
+mod slab;
 mod small;
 mod space;
 
 use std::ops::Range;
 use std::sync::Mutex;
 
-use simrun_findings::POISON;
 use simrun_plugin_api::{Allocation, Error, ErrorKind, Result};
 use simrun_sim_channel::PAGE;
 
@@ -18,16 +20,12 @@ use crate::lock;
 use block::CANARY_BYTES;
 pub use block::{Block, Damage};
 use large::{GUARD_BYTES, Large};
+use slab::Slot;
 pub use small::GUARDS;
 use small::{Small, Stocks};
 pub use space::Space;
 
 pub const RESERVE: &str = "reserve address space for the device's memory";
-
-/// How much of each end of an allocation is poisoned. Poison takes real memory.
-const POISONED_END: usize = 128 << 20;
-/// How much of a canary is checked after each kernel. A loop that runs over starts there.
-const NEAREST_BYTES: usize = 8;
 
 /// Under one lock, because each atomic operation shows in the cost of a small allocation.
 struct Ledger {
@@ -44,7 +42,12 @@ pub struct Heap {
 }
 
 fn small_span(capacity: usize) -> usize {
-    ((2 * capacity).min(64 << 30) + (1 << 30)).next_multiple_of(small::SLAB_BYTES)
+    ((2 * capacity).min(64 << 30) + (1 << 30)).next_multiple_of(slab::SLAB_BYTES)
+}
+
+#[inline]
+fn is_sound(&Allocation { size, align, offset, .. }: &Allocation) -> bool {
+    size > 0 && offset < align && align <= Allocation::MAX_ALIGN && align & (align - 1) == 0
 }
 
 impl Heap {
@@ -68,37 +71,20 @@ impl Heap {
         &self.space
     }
 
-    pub fn allocate(&self, request: &Allocation) -> Result<usize> {
+    /// `is_overwritten` spares the poison, which nobody would see.
+    pub fn allocate(&self, request: &Allocation, is_overwritten: bool) -> Result<usize> {
         let Allocation { size, align, offset, .. } = *request;
-        if size == 0 || !align.is_power_of_two() || align > Allocation::MAX_ALIGN || offset >= align
-        {
+        if !is_sound(request) {
             let cause =
                 format!("cannot allocate {size} bytes at offset {offset} from alignment {align}");
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
-        let block = self.place(request)?;
-        let bytes = block.with_canaries(CANARY_BYTES);
-        let (start, len) = (self.space.view(bytes.start), bytes.len());
-        // SAFETY: the block and its canary are mapped, and nobody else has them yet.
-        unsafe {
-            if len <= 2 * POISONED_END {
-                start.write_bytes(POISON, len);
-            } else {
-                start.write_bytes(POISON, POISONED_END);
-                start.add(len - POISONED_END).write_bytes(POISON, POISONED_END);
-            }
-        }
-        Ok(block.start)
-    }
-
-    #[inline]
-    fn place(&self, request: &Allocation) -> Result<Block> {
-        let (size, mut ledger) = (request.size, lock(&self.ledger));
+        let mut ledger = lock(&self.ledger);
         let in_use = ledger.in_use;
         if size > self.capacity - in_use {
             return Err(self.out_of_memory(size, in_use, ""));
         }
-        let small = self.small.allocate(&self.space, &mut ledger.stocks, request)?;
+        let small = self.small.allocate(&self.space, &mut ledger.stocks, request);
         ledger.in_use += size;
         drop(ledger);
         let large = || {
@@ -108,7 +94,10 @@ impl Heap {
                 .and_then(|block| block.ok_or_else(fragmented))
                 .inspect_err(|_| lock(&self.ledger).in_use -= size)
         };
-        small.map_or_else(large, Ok)
+        let block = small.map_or_else(large, Ok)?;
+        // SAFETY: nobody else has the block yet.
+        unsafe { block.poison(&self.space, is_overwritten) };
+        Ok(block.start)
     }
 
     #[cold]
@@ -127,7 +116,10 @@ impl Heap {
         let mut inspect = |it: &Block| damage = unsafe { it.inspect(&self.space, CANARY_BYTES) };
         if self.small.addresses().contains(&address) {
             let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
-            *in_use -= self.small.free(&self.space, stocks, address, &mut inspect)?;
+            let (slot, block) = self.small_starting_at(address)?;
+            inspect(&block);
+            stocks.free(&self.space, slot);
+            *in_use -= block.size;
         } else {
             let size = lock(&self.large).free(&self.space, address, &mut inspect)?;
             lock(&self.ledger).in_use -= size;
@@ -135,25 +127,23 @@ impl Heap {
         Some(damage.map_or(Ok(()), Err))
     }
 
-    /// Closes the freed allocations that a kernel's arguments point into, so that their use faults.
-    #[inline]
-    pub fn close_freed(&self, arguments: &[u64]) {
-        for address in arguments.iter().map(|argument| *argument as usize) {
-            if self.small.addresses().contains(&address) && self.small.note_argument(address) {
-                self.small.close_if_freed(&self.space, &mut lock(&self.ledger).stocks, address);
-            }
-        }
+    #[inline(always)]
+    fn small_starting_at(&self, address: usize) -> Option<(Slot<'_>, Block)> {
+        let slot = self.small.slot_at(address)?;
+        Some((slot, slot.live_block().filter(|block| block.start == address)?))
     }
 
-    /// Checks the allocations that a kernel's arguments point into, so that it gets the blame.
-    #[inline]
-    pub fn damage_near(&self, arguments: &[u64]) -> Option<Damage> {
-        arguments.iter().find_map(|&argument| {
-            let address = argument as usize;
-            let block = self.block_at(address).filter(|block| block.holds(address, 1))?;
-            // SAFETY: what a kernel's argument points into stays allocated until its launch returns.
-            unsafe { block.inspect(&self.space, NEAREST_BYTES) }
-        })
+    /// Shows `look` the live allocation that holds `len` bytes at `address`.
+    #[inline(always)]
+    pub fn holding<T>(&self, address: usize, len: usize, look: impl Fn(Block) -> T) -> Option<T> {
+        // Each arm has its own copy of `look`, so that a small block can stay in registers.
+        match self.small.slot_at(address) {
+            Some(slot) => slot.live_block().filter(|it| it.holds(address, len)).map(look),
+            None if self.space.addresses().contains(&address) => {
+                self.large_block_at(address).filter(|it| it.holds(address, len)).map(look)
+            }
+            None => None,
+        }
     }
 
     /// The allocation that an address most likely belongs with: a guard lies between two.
@@ -173,10 +163,9 @@ impl Heap {
     }
 
     /// The allocation in whose slot or guard an address lies.
-    #[inline(always)]
-    pub fn block_at(&self, address: usize) -> Option<Block> {
+    fn block_at(&self, address: usize) -> Option<Block> {
         if self.small.addresses().contains(&address) {
-            self.small.block_at(address)
+            self.small.slot_at(address)?.block()
         } else if self.space.addresses().contains(&address) {
             self.large_block_at(address)
         } else {

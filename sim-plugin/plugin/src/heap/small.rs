@@ -1,20 +1,17 @@
 //! Allocations of up to 1 MiB, in slabs of equal slots.
 //!
 //! A guarded slot is followed by a closed page. Each guard splits a mapping, and the system limits
-//! those, so there is a budget; beyond it, slots are packed and end in a canary alone. Finding the slot
-//! of an address takes arithmetic and no lock.
+//! those, so there is a budget; beyond it, slots are packed and end in a canary alone.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use simrun_plugin_api::{Allocation, Result};
+use simrun_plugin_api::Allocation;
 use simrun_sim_channel::{Access, PAGE, Protection};
 
+use super::slab::{Class, SLAB_BYTES, Slab, Slabs, Slot};
 use super::{Block, Space};
 
-pub const SLAB_BYTES: usize = 16 << 20;
 /// The usual budget of guard pages. Half are for the smallest slots.
 pub const GUARDS: usize = 4096;
 
@@ -24,49 +21,34 @@ const SMALLEST_PACKED: usize = 32;
 const PACKED_CLASSES: usize = (2 * MAX_BYTES / SMALLEST_PACKED).ilog2() as usize + 1;
 /// The least canary in a packed slot.
 const PACKED_GAP: usize = 16;
-/// The guard pages that are closed in one go.
-const GUARD_BATCH: usize = 16;
+/// The fewest and most guard pages that are closed in one go. It doubles, so few are closed in vain.
+const GUARD_BATCH: (usize, usize) = (2, 64);
 /// A freed slot waits until this many others, or this many bytes of them, have been freed.
 const QUARANTINE: (usize, usize) = (64, 2 << 20);
-
-/// A slot's record: zero until it is first used, then this bit, its offset and its size.
-const LIVE: u64 = 1 << 63;
-/// In the record of a freed slot whose pages are closed.
-const CLOSED: u64 = 1 << 62;
-/// In the record of a block that a kernel's argument has pointed into.
-const PASSED: u64 = 1 << 61;
 /// Closing and reopening take system calls, so a freed slot is closed only when an argument points
 /// into it. Of those that kernels reach only through other memory, this many are closed at once.
 const CLOSED_WHEN_FREED: usize = 64;
 
-struct Slab {
-    class: usize,
-    records: Box<[AtomicU64]>,
+/// The guarded classes, and then the packed.
+pub(super) fn classes() -> impl Iterator<Item = Class> {
+    let guarded = (0..GUARDED_CLASSES).map(|step| (PAGE << step, PAGE));
+    let packed = (0..PACKED_CLASSES).map(|step| (SMALLEST_PACKED << step, 0));
+    let shapes = guarded.chain(packed).enumerate();
+    shapes.map(|(index, (room, guard))| Class { index, stride: room + guard, room })
 }
 
-#[derive(Default)]
+/// The slots of one class that hold nothing.
 struct Stock {
-    /// Freed slots, the oldest first.
+    class: Class,
+    /// Freed slots, the oldest first, and how many of them must wait.
     freed: VecDeque<usize>,
+    quarantine: usize,
     /// The slots of the newest slab that were never used.
     fresh: Range<usize>,
     /// Where the slots begin whose guards are not closed yet.
     guarded_end: usize,
     /// How many more slots the class may have.
     budget: usize,
-}
-
-struct Class {
-    stride: usize,
-    /// The bytes of a slot that are not its guard page.
-    room: usize,
-    quarantine: usize,
-}
-
-impl Class {
-    fn new(room: usize, guard: usize) -> Self {
-        Self { stride: room + guard, room, quarantine: (QUARANTINE.1 / room).min(QUARANTINE.0) }
-    }
 }
 
 /// All that changes in [`Small`] but its records, which change only with this in hand.
@@ -78,33 +60,34 @@ pub struct Stocks {
 
 impl Stocks {
     pub fn new(guards: usize) -> Self {
-        let budget = |class| match class {
-            0 => guards / 2,
-            1..GUARDED_CLASSES => guards / 2 / (GUARDED_CLASSES - 1),
-            _ => usize::MAX,
+        let stock = |class: Class| Stock {
+            class,
+            freed: VecDeque::new(),
+            quarantine: (QUARANTINE.1 / class.room).min(QUARANTINE.0),
+            fresh: 0..0,
+            guarded_end: 0,
+            budget: match class.index {
+                0 => guards / 2,
+                1..GUARDED_CLASSES => guards / 2 / (GUARDED_CLASSES - 1),
+                _ => usize::MAX,
+            },
         };
-        let stock = |class| Stock { budget: budget(class), ..Stock::default() };
-        let by_class = (0..GUARDED_CLASSES + PACKED_CLASSES).map(stock).collect();
-        Self { by_class, slabs_used: 0, closings_left: CLOSED_WHEN_FREED }
+        Self {
+            by_class: classes().map(stock).collect(),
+            slabs_used: 0,
+            closings_left: CLOSED_WHEN_FREED,
+        }
     }
 }
 
 pub struct Small {
     addresses: Range<usize>,
-    /// The guarded classes, and then the packed.
-    classes: Vec<Class>,
-    slabs: Box<[OnceLock<Box<Slab>>]>,
+    slabs: Slabs,
 }
 
 impl Small {
     pub fn new(addresses: Range<usize>) -> Self {
-        let guarded = (0..GUARDED_CLASSES).map(|class| Class::new(PAGE << class, PAGE));
-        let packed = (0..PACKED_CLASSES).map(|class| Class::new(SMALLEST_PACKED << class, 0));
-        Self {
-            classes: guarded.chain(packed).collect(),
-            slabs: (0..addresses.len() / SLAB_BYTES).map(|_| OnceLock::new()).collect(),
-            addresses,
-        }
+        Self { slabs: Slabs::new(addresses.len() / SLAB_BYTES), addresses }
     }
 
     #[inline]
@@ -112,55 +95,82 @@ impl Small {
         &self.addresses
     }
 
-    /// Returns `None` if the request is too large, or there is no slab left.
-    #[inline]
+    /// The slot in which an address lies.
+    #[inline(always)]
+    pub fn slot_at(&self, address: usize) -> Option<Slot<'_>> {
+        let index = address.wrapping_sub(self.addresses.start) / SLAB_BYTES;
+        self.slabs.get(index)?.slot_at(address)
+    }
+
+    /// Returns `None` if the request is too large, or no slot can be had.
+    #[inline(always)]
     pub fn allocate(
         &self,
         space: &Space,
         stocks: &mut Stocks,
         request: &Allocation,
-    ) -> Result<Option<Block>> {
+    ) -> Option<Block> {
         let need = request.size + request.align - 1;
         if need > MAX_BYTES {
-            return Ok(None);
+            return None;
         }
-        let class_for = |need: usize, least: usize| {
-            (need.max(least).next_power_of_two().ilog2() - least.ilog2()) as usize
-        };
-        let packed = GUARDED_CLASSES + class_for(need + PACKED_GAP, SMALLEST_PACKED);
-        for (class, gap) in [(class_for(need, PAGE), 0), (packed, PACKED_GAP)] {
-            let Some(slot) = self.take_slot(space, stocks, class)? else { continue };
-            let limit = slot + self.classes[class].room;
-            let block = Block::ending_at(limit - gap, slot..limit, request);
-            if let Some((_, _, record)) = self.slot_at(slot) {
-                if record.load(Ordering::Acquire) & CLOSED != 0 {
-                    // SAFETY: the slot is this block's.
-                    unsafe { space.protect(Protection::of(slot..limit, Access::Full)) }?;
-                }
-                let offset = (block.start - slot) as u64;
-                record.store(LIVE | offset << 32 | block.size as u64, Ordering::Release);
+        let doublings = |need: usize, least: usize| ((need - 1) / least * 2 + 1).ilog2() as usize;
+        let (start, gap) = match self.take_slot(space, stocks, doublings(need, PAGE)) {
+            Some(start) => (start, 0),
+            None => {
+                let packed = GUARDED_CLASSES + doublings(need + PACKED_GAP, SMALLEST_PACKED);
+                (self.take_slot(space, stocks, packed)?, PACKED_GAP)
             }
-            return Ok(Some(block));
+        };
+        let slot = self.slot_at(start)?;
+        if slot.is_closed() && !reopen(space, stocks, slot) {
+            return None;
         }
-        Ok(None)
+        let limit = start + slot.class.room;
+        let block = Block::ending_at(limit - gap, start..limit, request);
+        slot.fill(&block);
+        Some(block)
     }
 
-    #[inline]
-    fn take_slot(&self, space: &Space, stocks: &mut Stocks, index: usize) -> Result<Option<usize>> {
-        let (class, stock) = (&self.classes[index], &mut stocks.by_class[index]);
-        if stock.freed.len() > class.quarantine {
-            return Ok(stock.freed.pop_front());
+    #[inline(always)]
+    fn take_slot(&self, space: &Space, stocks: &mut Stocks, class: usize) -> Option<usize> {
+        let stock = &mut stocks.by_class[class];
+        if stock.freed.len() > stock.quarantine {
+            stock.freed.pop_front()
+        } else if stock.budget > 0 {
+            self.take_fresh(space, stock, &mut stocks.slabs_used)
+        } else {
+            None
         }
-        if stock.budget == 0
-            || stock.fresh.is_empty()
-                && !self.add_slab(space, index, stock, &mut stocks.slabs_used)?
-        {
-            return Ok(None);
+    }
+
+    #[inline(never)]
+    fn take_fresh(
+        &self,
+        space: &Space,
+        stock: &mut Stock,
+        slabs_used: &mut usize,
+    ) -> Option<usize> {
+        let Class { stride, room, .. } = stock.class;
+        if stock.fresh.is_empty() {
+            if *slabs_used == self.slabs.len() {
+                return None;
+            }
+            let start = self.addresses.start + *slabs_used * SLAB_BYTES;
+            // SAFETY: the slab is new.
+            unsafe { space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full)) }
+                .ok()?;
+            self.slabs.set(*slabs_used, Slab::new(start, stock.class));
+            *slabs_used += 1;
+            (stock.fresh, stock.guarded_end) = (start..start + SLAB_BYTES / stride * stride, start);
         }
         let slot = stock.fresh.start;
-        if class.stride > class.room && slot == stock.guarded_end {
-            let Class { stride, room, .. } = *class;
-            let count = GUARD_BATCH.min(stock.fresh.len() / stride).min(stock.budget);
+        if stock.class.is_guarded() && slot == stock.guarded_end {
+            let used = (slot - self.addresses.start) % SLAB_BYTES / stride;
+            let count = used
+                .clamp(GUARD_BATCH.0, GUARD_BATCH.1)
+                .min(stock.fresh.len() / stride)
+                .min(stock.budget);
             let guards =
                 Protection { access: Access::None, start: slot + room, len: PAGE, stride, count };
             // SAFETY: no allocation lies on a guard page. If the system has no mappings left, these
@@ -168,116 +178,42 @@ impl Small {
             let _ = unsafe { space.protect(guards) };
             stock.guarded_end += count * stride;
         }
-        stock.fresh.start += class.stride;
+        stock.fresh.start += stride;
         stock.budget -= 1;
-        Ok(Some(slot))
-    }
-
-    #[cold]
-    fn add_slab(
-        &self,
-        space: &Space,
-        class: usize,
-        stock: &mut Stock,
-        used: &mut usize,
-    ) -> Result<bool> {
-        let index = std::mem::replace(used, *used + 1);
-        let Some(slab) = self.slabs.get(index) else { return Ok(false) };
-        let start = self.addresses.start + index * SLAB_BYTES;
-        let slots = SLAB_BYTES / self.classes[class].stride;
-        // SAFETY: the slab is new. All zeros is the record of an unused slot.
-        unsafe {
-            space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full))?;
-            let records = Box::new_zeroed_slice(slots).assume_init();
-            slab.get_or_init(|| Box::new(Slab { class, records }));
-        }
-        (stock.fresh, stock.guarded_end) =
-            (start..start + slots * self.classes[class].stride, start);
-        Ok(true)
-    }
-
-    /// Frees the block that starts at `address`, after showing it to `inspect`, and returns its size.
-    #[inline]
-    pub fn free(
-        &self,
-        space: &Space,
-        stocks: &mut Stocks,
-        address: usize,
-        inspect: impl FnOnce(&Block),
-    ) -> Option<usize> {
-        let (slot, class, record) = self.slot_at(address)?;
-        let word = record.load(Ordering::Relaxed);
-        let block = decode(slot, &self.classes[class], word)
-            .filter(|block| block.live && block.start == address)?;
-        record.store(word & !LIVE, Ordering::Release);
-        inspect(&block);
-        stocks.by_class[class].freed.push_back(slot);
-        if stocks.closings_left > 0 && word & PASSED == 0 {
-            stocks.closings_left -= 1;
-            self.close_if_freed(space, stocks, address);
-        }
-        Some(block.size)
-    }
-
-    /// Notes that a kernel is given an address, and says whether its slot can be closed.
-    #[inline]
-    pub fn note_argument(&self, address: usize) -> bool {
-        let Some((_, _, record)) = self.slot_at(address) else { return false };
-        let word = record.load(Ordering::Acquire);
-        if word & (LIVE | PASSED) == LIVE {
-            let _ =
-                record.compare_exchange(word, word | PASSED, Ordering::AcqRel, Ordering::Relaxed);
-        }
-        word & LIVE == 0 && self.can_close(address)
-    }
-
-    /// Whether an address lies in a freed slot that has pages of its own, still open.
-    #[inline]
-    fn can_close(&self, address: usize) -> bool {
-        self.slot_at(address).is_some_and(|(_, class, record)| {
-            let word = record.load(Ordering::Acquire);
-            class < GUARDED_CLASSES && word != 0 && word & (LIVE | CLOSED) == 0
-        })
-    }
-
-    /// Closes the slot of an address if it can be. With the stocks in hand, nobody takes the slot.
-    #[cold]
-    pub fn close_if_freed(&self, space: &Space, _: &mut Stocks, address: usize) {
-        if let Some((slot, class, record)) =
-            self.slot_at(address).filter(|_| self.can_close(address))
-        {
-            record.fetch_or(CLOSED, Ordering::AcqRel);
-            let pages = slot..slot + self.classes[class].room;
-            // SAFETY: the slot is free. If it stays open, a stale pointer merely goes unnoticed.
-            let _ = unsafe { space.protect(Protection::of(pages, Access::None)) };
-        }
-    }
-
-    #[inline]
-    pub fn block_at(&self, address: usize) -> Option<Block> {
-        let (slot, class, record) = self.slot_at(address)?;
-        decode(slot, &self.classes[class], record.load(Ordering::Acquire))
-    }
-
-    /// The start, class and record of the slot in which an address lies.
-    #[inline]
-    fn slot_at(&self, address: usize) -> Option<(usize, usize, &AtomicU64)> {
-        let offset = address - self.addresses.start;
-        let slab = self.slabs.get(offset / SLAB_BYTES)?.get()?;
-        let class = &self.classes[slab.class];
-        let (within, stride) = ((offset % SLAB_BYTES) as u32, class.stride as u32);
-        let record = slab.records.get((within / stride) as usize)?;
-        Some((address - (within % stride) as usize, slab.class, record))
+        Some(slot)
     }
 }
 
-#[inline]
-fn decode(slot: usize, class: &Class, record: u64) -> Option<Block> {
-    (record != 0).then(|| Block {
-        start: slot + ((record & !(LIVE | CLOSED | PASSED)) >> 32) as usize,
-        size: record as u32 as usize,
-        floor: slot,
-        limit: slot + class.room,
-        live: record & LIVE != 0,
-    })
+impl Stocks {
+    /// Takes back a slot that holds a live block.
+    #[inline(always)]
+    pub fn free(&mut self, space: &Space, slot: Slot<'_>) {
+        slot.empty();
+        self.by_class[slot.class.index].freed.push_back(slot.start);
+        if self.closings_left > 0 && !slot.was_passed() {
+            self.closings_left -= 1;
+            self.close_if_freed(space, slot);
+        }
+    }
+
+    /// Closes a slot if it can be. With the stocks in hand, nobody takes it meanwhile.
+    #[cold]
+    pub fn close_if_freed(&mut self, space: &Space, slot: Slot<'_>) {
+        if slot.can_close() {
+            slot.mark_closed();
+            // SAFETY: the slot is free. If it stays open, a stale pointer merely goes unnoticed.
+            let _ = unsafe { space.protect(slot.protection(Access::None)) };
+        }
+    }
+}
+
+/// Opens a slot that has just been taken, or else gives it back.
+#[cold]
+fn reopen(space: &Space, stocks: &mut Stocks, slot: Slot<'_>) -> bool {
+    // SAFETY: the slot is the caller's.
+    let is_open = unsafe { space.protect(slot.protection(Access::Full)) }.is_ok();
+    if !is_open {
+        stocks.by_class[slot.class.index].freed.push_back(slot.start);
+    }
+    is_open
 }

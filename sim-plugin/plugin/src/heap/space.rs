@@ -83,7 +83,9 @@ impl Space {
     /// Whether an address is one of its own, for kernels or in the program's view.
     #[inline]
     pub fn claims(&self, address: usize) -> bool {
-        self.addresses.contains(&address) || self.view.range().contains(&address)
+        let len = self.addresses.end - self.addresses.start;
+        address.wrapping_sub(self.addresses.start) < len
+            || address.wrapping_sub(self.view.start()) < len
     }
 
     /// Where the program finds the byte at a kernel's address.

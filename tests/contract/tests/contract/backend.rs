@@ -26,6 +26,7 @@ pub enum Optional {
     Events,
     Pin,
     Peers,
+    Batches,
 }
 
 /// What lies below a plugin.
@@ -69,10 +70,15 @@ pub const BACKENDS: &[Backend] = &[
         ends_program: Some(("a_crash_is_a_kernel_fault", "kernel crashed with SIGILL")),
         ..SIM
     },
-    Backend { name: "sim_slow", prepare: |_| sim(Isolation::Process, slow_links), ..SIM },
+    Backend {
+        name: "sim_slow",
+        lacks: &[Optional::Events, Optional::Batches],
+        prepare: |_| sim(Isolation::Process, slow_links),
+        ..SIM
+    },
     Backend {
         name: "sim_in_turns",
-        lacks: &[Optional::Events, Optional::Fill, Optional::Peers],
+        lacks: &[Optional::Events, Optional::Fill, Optional::Peers, Optional::Batches],
         prepare: |_| sim(Isolation::Process, turns_and_few_features),
         ..SIM
     },
@@ -80,7 +86,7 @@ pub const BACKENDS: &[Backend] = &[
         name: "cuda",
         plugin: "cuda",
         architecture: "sm_90",
-        lacks: &[Optional::RowsOnDevice],
+        lacks: &[Optional::RowsOnDevice, Optional::Batches],
         build: |macros| cubin("ptxas", "sm_90", &ptx("sm_90", &source(macros))),
         prepare: stand_ins::cuda,
         ends_program: None,
@@ -89,7 +95,7 @@ pub const BACKENDS: &[Backend] = &[
         name: "hsa",
         plugin: "hsa",
         architecture: "gfx90a",
-        lacks: &[Optional::RowsWithHost, Optional::RowsOnDevice],
+        lacks: &[Optional::RowsWithHost, Optional::RowsOnDevice, Optional::Batches],
         build: |macros| amd_code_object("gfx90a", "-fvisibility=protected", &source(macros)),
         prepare: stand_ins::hsa,
         ends_program: None,

@@ -12,6 +12,7 @@ macro_rules! cases {
     };
 }
 
+mod batches;
 mod copies;
 mod interop;
 mod kernels;
@@ -25,6 +26,7 @@ pub const ALL: &[&[Case]] = &[
     modules::CASES,
     memory::CASES,
     copies::CASES,
+    batches::CASES,
     kernels::CASES,
     threads::CASES,
     interop::CASES,
