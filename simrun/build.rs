@@ -45,6 +45,9 @@ fn main() -> io::Result<()> {
         names.extend(PACKAGES.iter().map(|(_, file)| *file).chain([REDIRECT]));
     }
 
+    // Loading libgcc_s would add to the start of every program under `simrun exec`.
+    println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
+
     let mut digest = DefaultHasher::new();
     code.push_str("const FILES: &[(&str, &[u8])] = &[\n");
     for name in names {

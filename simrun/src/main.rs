@@ -40,6 +40,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run an existing program on Simrun's runtime
     Exec(commands::exec::Options),

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use simrun_core::PluginSlot;
-use simrun_plugin_api::{LoadedPlugin, Plugin};
+use simrun_image::Target;
+use simrun_plugin_api::{Device, DeviceInfo, Error, ErrorKind, LoadedPlugin, Plugin, Requirements};
 
 use crate::{findings, loaded_file, report};
 
 const DEFAULT_PLUGINS: &str = "cuda,hsa,sim";
+const GPU_PLUGINS: [&str; 2] = ["cuda", "hsa"];
 
 /// The folder of this library, as it was before the program could change its directory.
 pub(crate) fn folder() -> &'static Path {
@@ -35,19 +37,61 @@ pub(crate) fn open() -> Vec<PluginSlot> {
         } else {
             folder.join(format!("libsimrun_plugin_{name}.so"))
         };
-        // SAFETY: the plugin is installed with this library, or the user asked for it.
-        let opened = unsafe { LoadedPlugin::open(&path) };
-        // An installation may leave out plugins that it has no use for.
-        if let Some(error) = opened.as_ref().err().filter(|_| chosen.is_some() || path.exists()) {
-            report::warn(format_args!("cannot use the plugin {name}: {error}"));
-        }
-        if opened.is_ok() {
-            findings::witness::connect(name, &path);
-        }
-        let plugin = opened
-            .map(|plugin| Arc::new(plugin) as Arc<dyn Plugin>)
-            .map_err(|error| error.to_string());
+        let plugin: Result<Arc<dyn Plugin>, _> = match chosen {
+            None if GPU_PLUGINS.contains(&name) => {
+                Ok(Arc::new(OnDemand { name: name.into(), path, opened: OnceLock::new() }))
+            }
+            _ => load(name, &path, chosen.is_some()).map(|plugin| Arc::new(plugin) as _),
+        };
         slots.push(PluginSlot { name: name.to_owned(), plugin });
     }
     slots
+}
+
+fn load(name: &str, path: &Path, is_chosen: bool) -> Result<LoadedPlugin, String> {
+    // SAFETY: the plugin is installed with this library, or the user asked for it.
+    let opened = unsafe { LoadedPlugin::open(path) };
+    match &opened {
+        Ok(_) => findings::witness::connect(name, path),
+        // An installation may leave out plugins that it has no use for.
+        Err(_) if !is_chosen && !path.exists() => {}
+        Err(error) => report::warn(format_args!("cannot use the plugin {name}: {error}")),
+    }
+    opened.map_err(|error| error.to_string())
+}
+
+/// A GPU's plugin, which a program with only x86-64 images never spends the time to load.
+struct OnDemand {
+    name: String,
+    path: PathBuf,
+    opened: OnceLock<Result<LoadedPlugin, String>>,
+}
+
+impl OnDemand {
+    fn plugin(&self) -> simrun_plugin_api::Result<&LoadedPlugin> {
+        // Racing threads each load it: one of them may be a constructor, with the loader's lock.
+        let opened = self.opened.get().unwrap_or_else(|| {
+            let opened = load(&self.name, &self.path, false);
+            self.opened.get_or_init(|| opened)
+        });
+        opened.as_ref().map_err(|cause| Error::new(ErrorKind::Failed, cause))
+    }
+}
+
+impl Plugin for OnDemand {
+    fn recognises(&self, image: &[u8]) -> bool {
+        Target::of(image) != Target::X86_64 && self.plugin().is_ok_and(|it| it.recognises(image))
+    }
+
+    fn devices(&self) -> simrun_plugin_api::Result<Vec<DeviceInfo>> {
+        self.plugin()?.devices()
+    }
+
+    fn rank_image(&self, index: u32, image: &[u8]) -> u32 {
+        self.plugin().map_or(0, |plugin| plugin.rank_image(index, image))
+    }
+
+    fn start(&self, index: u32, needs: Requirements) -> simrun_plugin_api::Result<Box<dyn Device>> {
+        self.plugin()?.start(index, needs)
+    }
 }
