@@ -15,11 +15,11 @@ use crate::runtimes::Bench;
 struct Arguments {
     /// The tables to print [default: all]
     tables: Vec<Table>,
-    /// Only these workloads of overhead.c, separated by commas
-    #[arg(long, value_delimiter = ',')]
+    /// Only these workloads of the chosen tables, separated by commas
+    #[arg(long, value_delimiter = ',', requires = "tables")]
     only: Vec<String>,
     /// How often to run each program; the best run counts
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
 }
 
@@ -27,6 +27,8 @@ struct Arguments {
 enum Table {
     /// Each workload of overhead.c, alone
     Speed,
+    /// Each workload of tradeoffs.c, where the checks and isolation cost the most
+    Tradeoffs,
     /// Four programs at once
     Crowded,
     /// A whole program: time, memory and idle CPU
@@ -40,7 +42,8 @@ fn main() -> Result<()> {
     let bench = Bench::new(rounds)?;
     for table in if tables.is_empty() { Table::value_variants() } else { &tables } {
         match table {
-            Table::Speed => speed::alone(&bench, &only)?,
+            Table::Speed => speed::alone(&bench, "overhead", &only)?,
+            Table::Tradeoffs => speed::alone(&bench, "tradeoffs", &only)?,
             Table::Crowded => speed::crowded(&bench, &only)?,
             Table::Program => footprint::print(&bench)?,
             Table::Scaling => scaling::print(&bench)?,

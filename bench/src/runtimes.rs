@@ -80,17 +80,17 @@ impl Bench {
         command
     }
 
-    /// The least figure for each runtime. They take turns, so that a busy spell hits them alike.
-    /// A runtime that never gives one has none.
-    pub fn best<const N: usize>(
+    /// The least figure for each case. They take turns, so that a busy spell hits them alike. A case
+    /// that never gives one has none.
+    pub fn best<Case: Copy, const N: usize>(
         &self,
-        runtimes: [Runtime; N],
-        measure: impl Fn(Runtime) -> Result<Option<f64>>,
+        cases: [Case; N],
+        measure: impl Fn(Case) -> Result<Option<f64>>,
     ) -> Result<[Option<f64>; N]> {
         let mut best = [None; N];
         for _ in 0..self.rounds {
-            for (runtime, best) in runtimes.iter().zip(&mut best) {
-                *best = least([*best, measure(*runtime)?]);
+            for (case, best) in cases.iter().zip(&mut best) {
+                *best = least([*best, measure(*case)?]);
             }
         }
         Ok(best)

@@ -28,10 +28,12 @@ pub fn print(bench: &Bench) -> Result<()> {
 
     println!("| Each item | Sizes | Simrun | Simrun, `isolation = \"none\"` |\n|---|--:|--:|--:|");
     for (name, size) in WORKLOADS {
+        let cases = OURS.map(|runtime| [(runtime, size / 10), (runtime, size)]);
+        let cases = [cases[0][0], cases[0][1], cases[1][0], cases[1][1]];
         let each =
-            |size| bench.best(OURS, |runtime| Ok(run(runtime, name, size)?.first().copied()));
+            bench.best(cases, |(runtime, size)| Ok(run(runtime, name, size)?.first().copied()))?;
         print!("| {name} | {}, {size} |", size / 10);
-        for (small, large) in each(size / 10)?.into_iter().zip(each(size)?) {
+        for &[small, large] in each.as_chunks().0 {
             let (small, large) = small.zip(large).with_context(|| format!("{name} fails"))?;
             print!(" {}, {} ({:.2}×) |", duration(small), duration(large), large / small);
         }

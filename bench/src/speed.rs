@@ -1,4 +1,4 @@
-//! The workloads of `overhead.c`, alone and four at once.
+//! The workloads of a program, alone and four at once.
 
 use std::time::Instant;
 
@@ -8,23 +8,23 @@ use crate::runtimes::{Bench, OURS, duration, numbers, print_head};
 
 const AT_ONCE: usize = 4;
 
-/// Builds the program, and asks it for its workloads unless some are chosen.
-fn workloads(bench: &Bench, only: &[String]) -> Result<Vec<String>> {
-    bench.build("overhead", &[])?;
+/// Builds a program, and asks it for its workloads unless some are chosen.
+fn workloads(bench: &Bench, program: &str, only: &[String]) -> Result<Vec<String>> {
+    bench.build(program, &[])?;
     if !only.is_empty() {
         return Ok(only.to_vec());
     }
-    let output = bench.command(OURS[1], 4, "overhead").output()?;
-    ensure!(output.status.success(), "overhead.c fails on Simrun");
+    let output = bench.command(OURS[1], 4, program).output()?;
+    ensure!(output.status.success(), "{program}.c fails on Simrun");
     let text = String::from_utf8_lossy(&output.stdout);
     Ok(text.lines().filter_map(|line| Some(line.split_once(' ')?.0.to_owned())).collect())
 }
 
-pub fn alone(bench: &Bench, only: &[String]) -> Result<()> {
+pub fn alone(bench: &Bench, program: &str, only: &[String]) -> Result<()> {
     print_head("Each operation");
-    for name in workloads(bench, only)? {
+    for name in workloads(bench, program, only)? {
         bench.compare(&name, duration, |runtime| {
-            Ok(numbers(bench.command(runtime, 4, "overhead").arg(&name))?.pop())
+            Ok(numbers(bench.command(runtime, 4, program).arg(&name))?.pop())
         })?;
     }
     Ok(())
@@ -32,7 +32,7 @@ pub fn alone(bench: &Bench, only: &[String]) -> Result<()> {
 
 pub fn crowded(bench: &Bench, only: &[String]) -> Result<()> {
     print_head("Four programs at once, in all");
-    for name in workloads(bench, only)? {
+    for name in workloads(bench, "overhead", only)? {
         bench.compare(&name, duration, |runtime| {
             let start = Instant::now();
             let spawn = |_| bench.command(runtime, 4, "overhead").arg(&name).spawn();
