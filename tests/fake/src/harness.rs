@@ -71,6 +71,11 @@ pub fn map(words: &[AtomicU64], flags: MapFlags) -> MapItem<'static> {
     }
 }
 
+/// A copy of `data` to the device that also attaches `pointer` to it.
+pub fn through(pointer: &[AtomicU64], data: &[AtomicU64]) -> MapItem<'static> {
+    MapItem { pointer: Some(HostAddr::from_ptr(pointer.as_ptr())), ..map(data, MapFlags::TO) }
+}
+
 pub fn words<const N: usize>(values: [u64; N]) -> [AtomicU64; N] {
     values.map(AtomicU64::new)
 }

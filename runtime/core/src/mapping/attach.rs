@@ -19,6 +19,8 @@ pub(super) struct Pointers {
     pub(super) attached: BTreeMap<HostAddr, DeviceAddr>,
     /// The mappings that exist only to store a pointer to this one.
     pub(super) holders: SmallVec<[Handle; 1]>,
+    /// Whether a write of one has failed, so that the device may hold another value than `attached`.
+    is_in_doubt: bool,
 }
 
 impl Mapping {
@@ -49,7 +51,9 @@ impl Table {
     pub(super) fn restore(&mut self, attachments: Attachments, seen: Ticket) -> Vec<Handle> {
         for (key, pointer, value) in attachments.replaced.into_iter().rev() {
             let Some(holder) = self.entries.resolve(Handle { key, seen }) else { continue };
-            let attached = &mut holder.pointers.get_or_insert_default().attached;
+            let Pointers { attached, is_in_doubt, .. } =
+                &mut **holder.pointers.get_or_insert_default();
+            *is_in_doubt = true;
             match value {
                 Some(value) => attached.insert(pointer, value),
                 None => attached.remove(&pointer),
@@ -100,8 +104,9 @@ impl Reservation<'_> {
         let value = self.table.entries[target].translate(item.base);
         self.keep_alive(holder, target, attachments);
         let mapping = &mut self.table.entries[holder];
-        let before = mapping.pointers.get_or_insert_default().attached.insert(pointer, value);
-        if before == Some(value) && !wanted {
+        let pointers = mapping.pointers.get_or_insert_default();
+        let before = pointers.attached.insert(pointer, value);
+        if before == Some(value) && !wanted && !pointers.is_in_doubt {
             return;
         }
         mapping.transit = self.ticket;

@@ -49,15 +49,26 @@ fn a_failed_enter_data_keeps_no_storage_for_a_pointer() {
 fn a_failed_attachment_does_not_keep_its_pointer_mapped() {
     let rig = Rig::new(machine(1), MANDATORY).with_main();
     let (first, second, pointer) = (words([1]), words([2]), words([0]));
-    let through =
-        |data| MapItem { pointer: Some(map(&pointer, TOFROM).begin), ..map(data, MapFlags::TO) };
     rig.enter(&[map(&second, MapFlags::TO)]).unwrap();
     let before = rig.state();
-    rig.enter(&[through(&first)]).unwrap();
+    rig.enter(&[through(&pointer, &first)]).unwrap();
     rig.fail("upload", 1, ErrorKind::Failed);
-    rig.enter(&[through(&second)]).unwrap_err();
+    rig.enter(&[through(&pointer, &second)]).unwrap_err();
     rig.exit(&[map(&first, MapFlags::empty())]).unwrap();
     assert_eq!(rig.state(), before);
+}
+
+#[test]
+fn a_pointer_is_written_again_after_a_failed_attachment_may_have_changed_it() {
+    let rig = Rig::new(machine(1), MANDATORY).with_main();
+    let [old, new, pointer] = [1, 2, 0].map(|value| words([value]));
+    rig.enter(&[through(&pointer, &old)]).unwrap();
+    rig.fail("sync", 1, ErrorKind::Failed);
+    rig.enter(&[through(&pointer, &new)]).unwrap_err();
+    rig.enter(&[through(&pointer, &old)]).unwrap();
+    let on_device =
+        |data| rig.runtime.mapped_address(0, map(data, TOFROM).begin).unwrap().unwrap().0 as u64;
+    assert_eq!(word(on_device(&pointer)).load(SeqCst), on_device(&old));
 }
 
 #[test]

@@ -76,13 +76,11 @@ fn a_routine_on_a_lost_device_returns_failure_also_after_a_library_was_opened() 
 fn a_pointer_that_an_association_kept_mapped_ends_with_it() {
     let rig = Rig::new(machine(1), MANDATORY).with_main();
     let (first, associated, pointer) = (words([1]), words([2]), words([0]));
-    let through =
-        |data| MapItem { pointer: Some(map(&pointer, TOFROM).begin), ..map(data, MapFlags::TO) };
     let buffer = rig.runtime.allocate(0, MemoryKind::Device, 8).unwrap().unwrap();
-    let (before, host) = (rig.state(), through(&associated).begin);
+    let (before, host) = (rig.state(), through(&pointer, &associated).begin);
     rig.runtime.associate(0, host, 8, buffer).unwrap();
-    rig.enter(&[through(&first)]).unwrap();
-    rig.enter(&[through(&associated)]).unwrap();
+    rig.enter(&[through(&pointer, &first)]).unwrap();
+    rig.enter(&[through(&pointer, &associated)]).unwrap();
     rig.exit(&[map(&first, MapFlags::empty())]).unwrap();
     assert_eq!(rig.state().0.len(), 2);
     rig.runtime.disassociate(0, host).unwrap();
