@@ -64,6 +64,7 @@ int main(int count, char **arguments) {
     if (round == WARM_ROUNDS) warm = measure();
     pid_t victim = round == KILLING_ROUND ? process_of(KILLED_IN_USE) : 0;
     if (victim) kill_idle(KILLED_WHILE_IDLE);
+    first_refusing = victim ? KILLED_WHILE_IDLE : SOUND;
     pthread_barrier_wait(&gate);
     if (victim) usleep(5000), kill(victim, SIGKILL);
     pthread_barrier_wait(&gate);

@@ -10,6 +10,7 @@
 
 enum { WORDS = 600 };
 struct tally tally;
+int first_refusing = SOUND;
 static long counters[SOUND], increments[SOUND];
 static long primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
 
@@ -56,7 +57,7 @@ static void round_trip(int first, int second, long value, int len) {
       !omp_target_memcpy(received, there, size, 0, 0, host, second)) {
     CHECK(memcmp(sent, received, size) == 0);
   } else {
-    CHECK(first >= SOUND || second >= SOUND);
+    CHECK(first >= first_refusing || second >= first_refusing);
     COUNT(tally.refused);
   }
   omp_target_free(here, first);

@@ -12,6 +12,8 @@ struct tally {
   long refused, libraries, children_right, children_stopped;
 };
 extern struct tally tally;
+// The devices below this refuse no routine. A killed one does, until a construct hands it to the host.
+extern int first_refusing;
 
 // Does one random thing, and checks its result.
 void operate(unsigned *seed);
