@@ -1,7 +1,8 @@
 //! The libomp that kernels run their teams and threads on.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
 use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use simrun_sim_channel::spawn;
@@ -81,14 +82,22 @@ pub(crate) fn attach(library: SharedObject, in_device_process: bool) -> bool {
 fn count_the_caller() {
     let Some(openmp) = OPENMP.get() else { return };
     // Without it kernels are only slower.
-    let _ = spawn(c"simrun-caller", || {
+    let _ = spawn_for_good(c"simrun-caller", || {
         // SAFETY: it has no preconditions.
         unsafe { (openmp.thread_id)(std::ptr::null()) };
+    });
+}
+
+/// Calls libomp on a new thread, which then sleeps for ever. When a thread that libomp has met ends,
+/// libomp shuts down the helpers that run `nowait` constructs, and the next one crashes or hangs.
+fn spawn_for_good(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    spawn(name, || {
+        job();
         loop {
-            // SAFETY: likewise.
+            // SAFETY: it has no preconditions.
             unsafe { libc::pause() };
         }
-    });
+    })
 }
 
 /// What a call may do with libomp, given that it goes to libomp or to a library that needs it.
@@ -108,7 +117,7 @@ pub(crate) fn is_like_new_thread() -> bool {
     // This starts libomp, which takes the dynamic loader's lock. Only this thread may be holding that.
     let situation = ask();
     ASKED.call_once(|| {
-        if spawn(c"simrun-probe", move || _ = OF_NEW_THREAD.set(ask())).is_ok() {
+        if spawn_for_good(c"simrun-probe", move || _ = OF_NEW_THREAD.set(ask())).is_ok() {
             OF_NEW_THREAD.wait();
         }
     });
