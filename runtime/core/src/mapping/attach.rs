@@ -1,10 +1,9 @@
 //! Pointers inside mappings that point to other mappings.
 
-use std::collections::BTreeMap;
-
 use simrun_plugin_api::{DeviceAddr, HostAddr};
 use smallvec::SmallVec;
 
+use super::attached::Attached;
 use super::entries::{Handle, Key, Mapping, Owner, Ticket};
 use super::reserve::Reservation;
 use super::table::Table;
@@ -15,8 +14,8 @@ use crate::{Event, ItemKind, MapFlags, MapItem};
 /// What few mappings need, kept out of line.
 #[derive(Default)]
 pub(super) struct Pointers {
-    /// The device's value of each attached pointer in the mapping. Copies leave these alone.
-    pub(super) attached: BTreeMap<HostAddr, DeviceAddr>,
+    /// Copies leave these alone.
+    attached: Attached,
     /// The mappings that exist only to store a pointer to this one.
     pub(super) holders: SmallVec<[Handle; 1]>,
     /// Whether a write of one has failed, so that the device may hold another value than `attached`.
@@ -24,15 +23,15 @@ pub(super) struct Pointers {
 }
 
 impl Mapping {
-    /// The attached pointers that lie wholly in `begin..end`, by their offsets from `begin`.
+    /// The attached pointers that lie wholly in `begin..end`, by their offsets from `begin`, unsorted.
     pub(super) fn attached_in(
         &self,
         begin: HostAddr,
         end: HostAddr,
     ) -> impl Iterator<Item = (usize, DeviceAddr)> {
-        (self.pointers.iter().flat_map(move |pointers| pointers.attached.range(begin..end)))
-            .filter(move |(at, _)| **at + POINTER_SIZE <= end)
-            .map(move |(at, value)| (*at - begin, *value))
+        (self.pointers.iter().flat_map(move |pointers| pointers.attached.within(begin..end)))
+            .filter(move |(at, _)| *at + POINTER_SIZE <= end)
+            .map(move |(at, value)| (at - begin, value))
     }
 }
 
@@ -56,7 +55,7 @@ impl Table {
             *is_in_doubt = true;
             match value {
                 Some(value) => attached.insert(pointer, value),
-                None => attached.remove(&pointer),
+                None => attached.remove(pointer),
             };
         }
         let mut released = Vec::new();

@@ -41,7 +41,11 @@ impl Node {
 
     /// The position of the last span that begins at or below `address`.
     fn floor(&self, address: HostAddr) -> Option<usize> {
-        self.spans().iter().take_while(|span| span.begin <= address).count().checked_sub(1)
+        match self.spans() {
+            // Data is often mapped in the order of its addresses.
+            [rest @ .., last] if last.begin <= address => Some(rest.len()),
+            all => all.iter().take_while(|span| span.begin <= address).count().checked_sub(1),
+        }
     }
 
     #[inline(always)]
@@ -58,9 +62,10 @@ impl Node {
 
     #[inline(always)]
     fn remove(&mut self, begin: HostAddr) {
-        let spans = &mut self.room[..self.len];
-        let position = spans.iter().position(|span| span.begin == begin).unwrap_or(0);
-        spans.copy_within(position + 1.., position);
+        let position = self.floor(begin).unwrap_or(0);
+        if position + 1 < self.len {
+            self.room.copy_within(position + 1..self.len, position);
+        }
         self.len -= 1;
     }
 }

@@ -12,6 +12,7 @@
 
 mod allocate;
 mod attach;
+mod attached;
 mod commit;
 mod ending;
 mod enter;

@@ -133,7 +133,8 @@ impl<'a> Transfers<'a> {
             let mapping = copy.key.map(|key| &table.entries[key]);
             if let Some(mapping) = mapping.filter(|mapping| mapping.pointers.is_some()) {
                 let first = self.patches.len();
-                self.patches.extend(mapping.attached_in(copy.host, copy.end));
+                mapping.attached_in(copy.host, copy.end).for_each(|patch| self.patches.push(patch));
+                self.patches[first..].sort_unstable_by_key(|(offset, _)| *offset);
                 copy.patches = (first, self.patches.len());
             }
         }
