@@ -15,6 +15,7 @@ mod libomp;
 mod loaded_file;
 mod log;
 mod ompt;
+mod pace;
 mod plugins;
 mod report;
 mod timeline;

@@ -123,24 +123,3 @@ impl Patience {
         sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed)).is_ok()
     }
 }
-
-/// Asks for the shortest time slice. Since Linux 6.12, a thread that wakes runs ahead of a busy one
-/// only if its slice is shorter. The threads that this one starts get the usual slice.
-pub fn ask_to_wake_promptly() {
-    const SHORTEST_NANOSECONDS: u64 = 100_000;
-    // SAFETY: all zeros is a valid `sched_attr`, and both calls are told its size.
-    unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        let size = size_of::<libc::sched_attr>();
-        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
-        // The reset would take a raised priority from the threads that this one starts.
-        if is_known
-            && attributes.sched_policy == libc::SCHED_OTHER as u32
-            && attributes.sched_nice >= 0
-        {
-            attributes.sched_runtime = SHORTEST_NANOSECONDS;
-            attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
-    }
-}

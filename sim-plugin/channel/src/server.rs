@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::patience::{Patience, ask_to_wake_promptly};
+use crate::patience::Patience;
 use crate::turn::Side;
 use crate::{Channel, Command, spawn};
 
@@ -24,7 +24,7 @@ where
 fn serve_lane(channel: &Channel, index: usize, handle: impl Fn(Command<'_>) -> u64) {
     let (lane, patience) = (channel.lane(index), Patience::default());
     let mut words = Vec::new();
-    ask_to_wake_promptly();
+    simrun_time_slice::shorten();
     while lane.turn().wait_for(Side::Server, &patience).is_ok() {
         words.clear();
         words.extend(lane.read());

@@ -10,7 +10,7 @@ use simrun_plugin_api::HostAddr;
 
 use crate::instance::runtime;
 use crate::report::{end, guarded, stop};
-use crate::{findings, libomp, log, ompt};
+use crate::{findings, libomp, log, ompt, pace};
 use simrun_decode::place_byte_sections;
 use simrun_decode::{Components, Ident, Items, KernelArguments, MapArrays, Mapper, RawItem};
 
@@ -26,6 +26,9 @@ unsafe fn run(
     perform: impl FnOnce(&Runtime, &Construct<'_>) -> Result<Ran>,
 ) -> Ran {
     let (runtime, device) = (runtime(), libomp::device_or_default(device));
+    if nowait {
+        pace::note_nowait();
+    }
     let mut items = Items::new();
     // SAFETY: the caller's promise.
     let site = unsafe { Ident::site(at) };
