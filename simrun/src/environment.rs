@@ -15,9 +15,11 @@ use crate::runtime::{PLUGINS, Runtime};
 /// The variable that lists the plugins for the runtime to load.
 pub const PLUGINS_VARIABLE: &str = "SIMRUN_PLUGINS";
 
-/// Variables that change a run's outcome. For a scenario only its file sets them, not the shell.
+pub const OFFLOAD_VARIABLE: &str = "OMP_TARGET_OFFLOAD";
+
+/// Variables that change a run's outcome. For a scenario or a test, the shell does not set them.
 pub const DECISIVE_VARIABLES: [&str; 4] =
-    ["OMP_TARGET_OFFLOAD", "OMP_DEFAULT_DEVICE", "LIBOMPTARGET_LAZY_DEVICE_INIT", HELPERS_VARIABLE];
+    [OFFLOAD_VARIABLE, "OMP_DEFAULT_DEVICE", "LIBOMPTARGET_LAZY_DEVICE_INIT", HELPERS_VARIABLE];
 
 /// With this at 0, libomp has no helper threads, so a `nowait` construct can run at once.
 pub const HELPERS_VARIABLE: &str = "LIBOMP_USE_HIDDEN_HELPER_TASK";
@@ -57,6 +59,26 @@ impl DeviceOptions {
 
     pub fn scenario(&self) -> Result<Option<Scenario>> {
         Ok(self.scenario.as_deref().map(Scenario::load).transpose()?)
+    }
+
+    pub fn scenario_path(&self) -> Option<&Path> {
+        self.scenario.as_deref()
+    }
+
+    /// The faults that these options have put into `variables` and that never fired, unless they are
+    /// optional. Inherited ones are the concern of whoever set them.
+    pub fn unfired_faults(
+        &self,
+        variables: &Variables,
+        has_fired: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Fault>> {
+        let faults = sim_of(variables)?.faults;
+        let inherited = if self.scenario.is_some() { 0 } else { faults.len() - self.fault.len() };
+        let own = faults.into_iter().enumerate().skip(inherited);
+        Ok(own
+            .filter(|(at, fault)| !fault.optional && !has_fired(*at))
+            .map(|(_, fault)| fault)
+            .collect())
     }
 
     /// The options as they would be typed.
@@ -125,6 +147,15 @@ impl DeviceOptions {
         prepend(&mut variables, "GLIBC_TUNABLES", Path::new(STATIC_TLS), |old| old == STATIC_TLS)?;
         Ok(variables)
     }
+}
+
+/// Says that faults never fired. A run that was meant to meet them has not tested what it should.
+pub fn describe_unfired(faults: &[Fault]) -> String {
+    let names: Vec<_> = faults.iter().map(simrun_scenario::describe_fault).collect();
+    format!(
+        "the fault {} never fired; if that is fine, add `optional=true` to it",
+        names.join(" and the fault ")
+    )
 }
 
 /// The value that a program gets for a variable: ours, or else the inherited one.

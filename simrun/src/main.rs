@@ -4,15 +4,17 @@ mod builder;
 mod cache;
 mod commands;
 mod environment;
-mod file_names;
+
 mod findings;
 mod observe;
 mod observed;
+mod outputs;
 mod parallel;
 mod process;
 mod prune;
 #[path = "../redirect/src/releases.rs"]
 mod releases;
+mod run;
 mod runtime;
 mod text;
 mod toolchain;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// The number of jobs when the user names none.
 pub fn default_jobs() -> NonZeroUsize {
@@ -27,7 +27,7 @@ pub fn in_order<'a, T: Sync, R: Send>(
     thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
         for sender in std::iter::repeat_n(sender, jobs.get().min(items.len())) {
-            scope.spawn(move || {
+            let worker = thread::Builder::new().spawn_scoped(scope, move || {
                 loop {
                     let index = next.fetch_add(1, Relaxed);
                     let Some(item) = items.get(index) else { break };
@@ -35,6 +35,8 @@ pub fn in_order<'a, T: Sync, R: Send>(
                     _ = sender.send((index, result));
                 }
             });
+            (worker.map_err(simrun_sys::limits::explain).context("cannot start a thread"))
+                .inspect_err(|_| next.store(items.len(), Relaxed))?;
         }
         let mut early = BTreeMap::new();
         let mut due = 0;

@@ -16,6 +16,11 @@ pub fn report_error(error: &anyhow::Error) {
     }
 }
 
+/// Prints a warning of simrun's own.
+pub fn warn(message: impl std::fmt::Display) {
+    anstream::eprintln!("simrun: {NEUTRAL}warning:{NEUTRAL:#} {message}");
+}
+
 /// The text without escape sequences, or characters that a terminal obeys or XML forbids.
 pub fn printable(text: &str) -> String {
     let is_unsafe = |letter: char| {

@@ -1,11 +1,10 @@
 // Many threads on many devices: `main OPERATIONS [SEED]`. See docs/verification.md.
 #include <pthread.h>
-#include <signal.h>
 #include <unistd.h>
 
 #include "stress.h"
 
-enum { THREADS = 64, ROUNDS = 10, WARM_ROUNDS = 3, KILLING_ROUND = 5, ROUND_SECONDS = 300 };
+enum { THREADS = 64, ROUNDS = 10, WARM_ROUNDS = 3, LOSING_ROUND = 5, ROUND_SECONDS = 300 };
 
 static long per_round;
 static unsigned seeds[THREADS];
@@ -22,25 +21,8 @@ static void *work(void *seed) {
   return NULL;
 }
 
-static pid_t process_of(int device) {
-  pid_t process;
-#pragma omp target device(device) map(from : process)
-  process = getpid();
-  CHECK(process != getpid());
-  return process;
-}
-
-// Kills a device's process, and waits until the runtime knows.
-static void kill_idle(int device) {
-  CHECK(kill(process_of(device), SIGKILL) == 0);
-  for (int byte;; usleep(1000)) {
-    void *probe = omp_target_alloc(1, device);
-    // With an image still to load, the host takes the device's place at once.
-    bool is_gone = !probe || omp_target_is_present(&byte, device);
-    omp_target_free(probe, device);
-    if (is_gone) return;
-  }
-}
+// An allocation of this size sets off the fault that loses the device: see faults.toml.
+static void lose(int device) { CHECK(!omp_target_alloc(FATAL_SIZE, device)); }
 
 static void show(const char *when, struct usage it) {
   printf("%s: heap %ld KiB, private %ld KiB, devices' private %ld KiB, %ld descriptors, "
@@ -62,11 +44,11 @@ int main(int count, char **arguments) {
   for (int round = 0; round < ROUNDS; round++) {
     alarm(ROUND_SECONDS);
     if (round == WARM_ROUNDS) warm = measure();
-    pid_t victim = round == KILLING_ROUND ? process_of(KILLED_IN_USE) : 0;
-    if (victim) kill_idle(KILLED_WHILE_IDLE);
-    first_refusing = victim ? KILLED_WHILE_IDLE : SOUND;
+    bool is_losing = round == LOSING_ROUND;
+    if (is_losing) lose(LOST_WHILE_IDLE);
+    first_refusing = is_losing ? LOST_WHILE_IDLE : SOUND;
     pthread_barrier_wait(&gate);
-    if (victim) usleep(5000), kill(victim, SIGKILL);
+    if (is_losing) usleep(5000), lose(LOST_IN_USE);
     pthread_barrier_wait(&gate);
     check_shared_counters();
   }
@@ -80,11 +62,11 @@ int main(int count, char **arguments) {
   show("warm", warm);
   show("last", last);
   CHECK(tally.refused > 0 && tally.libraries > 0);
-  CHECK(last.descriptors <= warm.descriptors && last.processes == 2 * (DEVICES - 2));
+  CHECK(last.descriptors <= warm.descriptors && last.processes == 2 * DEVICES);
   CHECK(last.heap_kib < warm.heap_kib + 512 && last.private_kib < warm.private_kib + 4096);
   CHECK(last.devices_private_kib < warm.devices_private_kib + 4096);
   // All of a device's memory can be had only if none has leaked.
-  for (int device = 0; device < KILLED_WHILE_IDLE; device++)
+  for (int device = 0; device < LOST_WHILE_IDLE; device++)
     CHECK(omp_target_alloc(CAPACITY, device));
   puts("ok");
 }

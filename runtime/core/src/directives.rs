@@ -4,9 +4,11 @@ use simrun_plugin_api::{DeviceAddr, HostAddr, LaunchSize, Note};
 
 use crate::devices::{Active, Slot};
 use crate::launch::{self, Failure};
-use crate::runtime::{HOST_TAKES_OVER, mandatory};
+use crate::runtime::mandatory;
 use crate::stream::Stream;
-use crate::{Construct, Directive, Error, Event, MapFlags, Policy, Result, Runtime, Site, mapping};
+use crate::{
+    Construct, Directive, Error, Event, MapFlags, Milestone, Policy, Result, Runtime, Site, mapping,
+};
 
 /// Where a construct takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,12 @@ impl Runtime {
         size: LaunchSize,
     ) -> Result<Ran> {
         self.run(Directive::Target, construct, |device| {
-            launch::run(device, construct, region, size)
+            self.events.milestone(Milestone::Launching);
+            launch::run(device, construct, region, size).inspect_err(|failure| {
+                if let Failure::NothingRan(_) = failure {
+                    self.events.milestone(Milestone::LaunchRefused);
+                }
+            })
         })
     }
 
@@ -120,7 +127,7 @@ impl Runtime {
         if self.policy() == Policy::Mandatory {
             return Err(mandatory(explain()));
         }
-        self.warn_once(key, || explain().note(HOST_TAKES_OVER));
+        self.warn_once(key, || self.fall_back(explain()));
         Ok(None)
     }
 }

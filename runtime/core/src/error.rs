@@ -52,9 +52,11 @@ pub enum Cause {
     #[error("{operation} failed: {}", reason(.error))]
     Device { operation: Operation, error: plugin::Error },
     #[error("out of memory: asked for {asked} bytes, with {in_use} of {capacity} bytes in use")]
-    OutOfMemory { asked: usize, in_use: usize, capacity: u64 },
+    OutOfMemory { asked: usize, in_use: usize, capacity: u64, is_injected: bool },
     #[error("it has failed, and the host has taken its place")]
     Retired,
+    #[error("it belongs to the parent of this forked process")]
+    Forked,
     #[error("{origin} has no image for this device ({architecture}), only: {images}")]
     NoImage { origin: String, architecture: String, images: String },
     #[error("this target region belongs to no registered image")]
@@ -83,6 +85,7 @@ fn reason(error: &plugin::Error) -> &str {
 struct Details {
     cause: Cause,
     device: Option<String>,
+    is_virtual: bool,
     site: Option<String>,
     variable: Option<String>,
     notes: Vec<String>,
@@ -120,8 +123,10 @@ impl Error {
         self
     }
 
-    pub(crate) fn on_device(mut self, label: impl FnOnce() -> String) -> Self {
-        self.0.device.get_or_insert_with(label);
+    pub(crate) fn on_device(mut self, is_virtual: bool, label: impl FnOnce() -> String) -> Self {
+        if self.0.device.is_none() {
+            (self.0.device, self.0.is_virtual) = (Some(label()), is_virtual);
+        }
         self
     }
 
@@ -152,8 +157,31 @@ impl Error {
         }
     }
 
+    /// Whether a virtual device has failed although no fault was injected. The host never takes over
+    /// then: the run is a test, and it would pass without having tested anything.
+    pub fn is_virtual_device_failure(&self) -> bool {
+        let is_injected = match self.cause() {
+            Cause::Device { error, .. } => error.is_injected,
+            Cause::OutOfMemory { is_injected, .. } => *is_injected,
+            cause => *cause == Cause::Retired,
+        };
+        let is_start = matches!(self.cause(), Cause::Device { operation: Operation::Start, .. });
+        let is_failure =
+            self.blames_device() || is_start || self.kind() == Some(ErrorKind::KernelFault);
+        self.0.is_virtual && is_failure && !is_injected
+    }
+
+    /// The class of the plugin's failure, if it is one.
+    pub fn kind(&self) -> Option<ErrorKind> {
+        match self.cause() {
+            Cause::Device { error, .. } => Some(error.kind),
+            Cause::OutOfMemory { .. } => Some(ErrorKind::OutOfMemory),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_bad_image(&self) -> bool {
-        matches!(self.cause(), Cause::Device { error, .. } if error.kind == ErrorKind::BadImage)
+        self.kind() == Some(ErrorKind::BadImage)
     }
 }
 
@@ -166,13 +194,14 @@ impl Operation {
 impl From<Cause> for Error {
     #[cold]
     fn from(cause: Cause) -> Self {
-        Self(Box::new(Details { cause, device: None, site: None, variable: None, notes: vec![] }))
+        let (device, is_virtual, site, variable, notes) = Default::default();
+        Self(Box::new(Details { cause, device, is_virtual, site, variable, notes }))
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { cause, device, site, variable, notes } = &*self.0;
+        let Details { cause, device, site, variable, notes, .. } = &*self.0;
         if let Some(device) = device {
             write!(f, "{device}: ")?;
         }

@@ -70,6 +70,19 @@ pub enum Event<'a> {
     Worked { device: u32, work: Work<'a>, succeeded: bool },
 }
 
+/// Something that a verdict on the run depends on. Unlike events, these are always sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Milestone {
+    /// A construct or routine has used a device, for the first time in this runtime.
+    DeviceUsed,
+    /// A kernel is about to be launched. This comes first, since the process may not outlive it.
+    Launching,
+    /// That kernel did not start after all.
+    LaunchRefused,
+    /// The host takes the place of a device that is missing or has failed.
+    FellBack,
+}
+
 /// Receives events and warnings, on the thread that caused them. The runtime may hold locks
 /// meanwhile, so a listener must not call it.
 pub trait Listener: Send + Sync {
@@ -78,6 +91,9 @@ pub trait Listener: Send + Sync {
 
     /// Something went wrong, and the program goes on.
     fn warning(&self, warning: &Error);
+
+    /// The run has reached a milestone.
+    fn milestone(&self, _milestone: Milestone) {}
 }
 
 pub(crate) struct Events {
@@ -89,6 +105,12 @@ pub(crate) struct Events {
 impl Events {
     pub(crate) fn new(listener: Box<dyn Listener>) -> Self {
         Self { listener, wanted: AtomicBool::new(false), follows_work: AtomicBool::new(false) }
+    }
+
+    /// The same choice of events, for another listener.
+    pub(crate) fn with_listener(&self, listener: Box<dyn Listener>) -> Self {
+        let [wanted, follows_work] = [self.is_wanted(), self.follows_work()].map(AtomicBool::new);
+        Self { listener, wanted, follows_work }
     }
 
     pub(crate) fn set_wanted(&self, wanted: bool) {
@@ -120,5 +142,10 @@ impl Events {
 
     pub(crate) fn warn(&self, warning: &Error) {
         self.listener.warning(warning);
+    }
+
+    #[inline]
+    pub(crate) fn milestone(&self, milestone: Milestone) {
+        self.listener.milestone(milestone);
     }
 }

@@ -26,7 +26,7 @@ pub use construct::{Construct, Directive, ItemKind, MapFlags, MapItem};
 pub use devices::PluginSlot;
 pub use directives::Ran;
 pub use error::{Cause, Error, Operation, Result};
-pub use event::{Event, Listener, MappingView};
+pub use event::{Event, Listener, MappingView, Milestone};
 pub use library::{Library, Symbol, SymbolKind};
 pub use rect::{Rect, RectSide};
 pub use routines::{Location, RoutineError, RoutineResult};

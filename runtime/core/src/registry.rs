@@ -12,7 +12,7 @@ use crate::{Cause, Library, Result};
 /// A library's place in the order of registration, from 1. Never used twice.
 pub(crate) type Sequence = u64;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     libraries: BTreeMap<Sequence, Arc<Library>>,
     by_key: FxHashMap<HostAddr, Sequence>,
@@ -71,6 +71,14 @@ impl Registry {
         let mut state = self.state.lock();
         let sequence = state.by_key.remove(&key)?;
         state.libraries.remove_entry(&sequence)
+    }
+
+    /// Another registry with the same libraries.
+    pub(crate) fn duplicate(&self) -> Self {
+        let copy = Self::default();
+        *copy.state.lock() = self.state.lock().clone();
+        copy.latest.store(self.latest(), Ordering::Release);
+        copy
     }
 
     pub(crate) fn is_at_rest(&self) -> bool {

@@ -8,8 +8,8 @@ use simrun_plugin_api::{DeviceInfo, HostAddr};
 use crate::devices::{Active, DeviceTable, Slot};
 use crate::event::Events;
 use crate::registry::Registry;
-use crate::sync::Mutex;
-use crate::{Error, Event, Library, Listener, MappingView, PluginSlot, Result};
+use crate::sync::{AtomicBool, Mutex, Ordering};
+use crate::{Cause, Error, Event, Library, Listener, MappingView, Milestone, PluginSlot, Result};
 
 /// `OMP_TARGET_OFFLOAD`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub struct Runtime {
     pub(crate) devices: DeviceTable,
     pub(crate) events: Events,
     given_warnings: Mutex<FxHashSet<String>>,
+    has_used_device: AtomicBool,
 }
 
 impl Runtime {
@@ -54,6 +55,23 @@ impl Runtime {
             devices: DeviceTable::new(plugins, settings.with_dynamic_loader),
             events: Events::new(listener),
             given_warnings: Mutex::default(),
+            has_used_device: AtomicBool::new(false),
+        }
+    }
+
+    /// The runtime for a forked child of this one's process, which must be [at rest](Self::is_at_rest).
+    ///
+    /// It has the same libraries and device numbers, and starts each device anew. A device that held
+    /// data of the parent's is refused instead, since the child would silently find that data gone.
+    pub fn for_forked_child(&self, listener: Box<dyn Listener>) -> Self {
+        let events = self.events.with_listener(listener);
+        Self {
+            settings: self.settings,
+            registry: self.registry.duplicate(),
+            devices: self.devices.for_forked_child(&events),
+            events,
+            given_warnings: Mutex::default(),
+            has_used_device: AtomicBool::new(false),
         }
     }
 
@@ -126,6 +144,13 @@ impl Runtime {
         }
     }
 
+    /// The symbol of a target region's kernel. It searches every library, so it is for messages only.
+    pub fn kernel_name(&self, region: HostAddr) -> Option<String> {
+        let libraries = self.registry.after(0).0;
+        let mut symbols = libraries.iter().flat_map(|(_, library)| &library.symbols);
+        symbols.find(|symbol| symbol.host == region).map(|symbol| symbol.name.clone())
+    }
+
     /// Whether no thread holds a lock, or is making a copy that others would wait for. Never waits.
     ///
     /// A forked child has none of the other threads, so it can use only a runtime that is at rest.
@@ -149,9 +174,11 @@ impl Runtime {
     pub(crate) fn activate<'a>(&'a self, slot: &'a Slot) -> Result<Option<Active<'a>>> {
         let device = match slot.start(&self.registry, &self.events) {
             Ok(device) => device,
+            Err(error) if *error.cause() == Cause::Forked => return Err(error),
+            Err(error) if error.is_virtual_device_failure() => return Err(error),
             Err(error) if self.policy() == Policy::Mandatory => return Err(mandatory(error)),
             Err(error) => {
-                slot.warn_once(&self.events, || error.note(HOST_TAKES_OVER));
+                slot.warn_once(&self.events, || self.fall_back(error));
                 return Ok(None);
             }
         };
@@ -159,7 +186,13 @@ impl Runtime {
             return Ok(None);
         }
         match slot.loader.catch_up(device, &self.registry, || self.devices.count()) {
-            Ok(()) => Ok(Some(device)),
+            Ok(()) => {
+                if !self.has_used_device.load(Ordering::Relaxed) {
+                    self.has_used_device.store(true, Ordering::Relaxed);
+                    self.events.milestone(Milestone::DeviceUsed);
+                }
+                Ok(Some(device))
+            }
             Err(error) => self.retire(slot, error, |warning| warning).map(|()| None),
         }
     }
@@ -175,7 +208,7 @@ impl Runtime {
         locate: impl FnOnce(Error) -> Error,
     ) -> Result<()> {
         let error = slot.blame(error);
-        if !error.blames_device() {
+        if !error.blames_device() || error.is_virtual_device_failure() {
             return Err(error);
         }
         if self.policy() == Policy::Mandatory {
@@ -185,10 +218,16 @@ impl Runtime {
             return Err(error.note(format!("the host cannot take over: {obstacle}")));
         }
         // Only the failure that retired the device says why.
-        if *error.cause() != crate::Cause::Retired {
-            slot.warn_once(&self.events, || locate(error).note(HOST_TAKES_OVER));
+        if *error.cause() != Cause::Retired {
+            slot.warn_once(&self.events, || self.fall_back(locate(error)));
         }
         Ok(())
+    }
+
+    /// Notes that the host takes over because of `error`, and gives the warning that says so.
+    pub(crate) fn fall_back(&self, error: Error) -> Error {
+        self.events.milestone(Milestone::FellBack);
+        error.note("falling back to the host; set OMP_TARGET_OFFLOAD=mandatory to stop instead")
     }
 
     /// Gives a warning unless one has been given under the same key.
@@ -199,9 +238,6 @@ impl Runtime {
         }
     }
 }
-
-pub(crate) const HOST_TAKES_OVER: &str =
-    "falling back to the host; set OMP_TARGET_OFFLOAD=mandatory to stop instead";
 
 pub(crate) fn mandatory(error: Error) -> Error {
     error.note("OMP_TARGET_OFFLOAD is mandatory, so the host does not take over")

@@ -7,6 +7,7 @@
 
 mod event;
 mod read;
+pub mod tally;
 pub mod timeline;
 mod write;
 
@@ -63,5 +64,5 @@ pub fn rank() -> Option<u32> {
     // Slurm's comes last: every rank inherits it from a batch script that calls mpirun.
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
         .into_iter()
-        .find_map(|name| std::env::var(name).ok()?.trim().parse().ok())
+        .find_map(|name| simrun_sys::environment::at_start(name)?.to_str()?.trim().parse().ok())
 }

@@ -5,25 +5,28 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Mutex, Once, PoisonError};
 
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::Serialize;
+use simrun_sys::fork::Generation;
 
+use crate::tally::{self, Count};
 use crate::{CHUNK, CUT_SHORT, Header, LENGTH_SIZE, Record, SKIP, VARIABLE, VERSION};
 
-/// How many forks lie between the first process and this one.
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
 thread_local! {
-    /// Zero until asked for. It has no destructor, so it works while the program exits.
-    static THREAD: Cell<u32> = const { Cell::new(0) };
+    /// The thread's id, and the process in which it had that. It has no destructor, so it works while
+    /// the program exits.
+    static THREAD: Cell<Option<(Generation, u32)>> = const { Cell::new(None) };
 }
 
-extern "C" fn forked() {
-    GENERATION.fetch_add(1, Ordering::Relaxed);
-    THREAD.set(0);
+fn thread_id() -> u32 {
+    let known = THREAD.get().filter(|(generation, _)| !generation.has_forked());
+    let ask = || (Generation::current(), rustix::thread::gettid().as_raw_pid().unsigned_abs());
+    let known = known.unwrap_or_else(ask);
+    THREAD.set(Some(known));
+    known.1
 }
 
 /// One stream of records. Its file is made at the first, and a forked child makes its own.
@@ -36,7 +39,7 @@ pub struct Writer {
 
 /// A forked child leaves its parent's alone, since a thread that it lacks may hold the lock.
 struct Output {
-    generation: u32,
+    generation: Generation,
     state: Mutex<State>,
 }
 
@@ -63,30 +66,26 @@ impl Writer {
 
     /// A writer of the file `PID-N.stream` in a folder, for the first N that is free.
     pub fn new(folder: &Path, stream: &'static str) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler only sets two words.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forked)) });
         // The program may change its directory.
         let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
         Self { folder, stream, current: AtomicPtr::default() }
     }
 
-    /// Appends a record. The first failure gets a warning, and ends the stream.
+    /// Appends a record. The first failure ends the stream, gets a warning, and is counted for the
+    /// supervisor, which then draws no conclusion from the run.
     pub fn write(&self, what: &impl Serialize) {
-        if THREAD.get() == 0 {
-            THREAD.set(rustix::thread::gettid().as_raw_pid().unsigned_abs());
-        }
-        let mut state = self.output().state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = simrun_sys::lock(&self.output().state);
         let mut append = || {
             if let State::New = *state {
                 *state = State::Open(self.create()?);
             }
             let State::Open(chunk) = &mut *state else { return Ok(()) };
-            let record = Record { time: now(), thread: THREAD.get(), what };
+            let record = Record { time: now(), thread: thread_id(), what };
             chunk.append(&record).inspect_err(|_| chunk.set_length(CUT_SHORT))
         };
         if let Err(cause) = append() {
             *state = State::Failed;
+            tally::count(Count::LostRecords);
             let (stream, folder) = (self.stream, self.folder.display());
             _ = writeln!(
                 io::stderr(),
@@ -96,7 +95,7 @@ impl Writer {
     }
 
     fn output(&self) -> &Output {
-        let generation = GENERATION.load(Ordering::Relaxed);
+        let generation = Generation::current();
         loop {
             let current = self.current.load(Ordering::Acquire);
             // SAFETY: it is null, or from the box below.
@@ -132,6 +131,7 @@ impl Chunk {
     fn map(path: PathBuf, number: u64) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(&path)?;
         let offset = number * CHUNK as u64;
+        simrun_sys::limits::check_file_size(offset as usize + CHUNK)?;
         // A full disk must be an error now, not a SIGBUS later.
         let descriptor = std::os::fd::AsRawFd::as_raw_fd(&file);
         // SAFETY: the descriptor is open.

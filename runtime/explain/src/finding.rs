@@ -12,9 +12,20 @@ const KERNEL_PREFIX: &str = "__omp_offloading_";
 /// A path with one of these in it is a header of the system's or of the compiler's.
 const SYSTEM_HEADERS: [&str; 4] = ["/usr/include/", "/include/c++/", "/lib/clang/", "/lib/gcc/"];
 
-pub fn of(sighting: &Sighting, pid: u32) -> Finding {
+pub fn of(mut sighting: Sighting, pid: u32) -> Finding {
     let mut symbols = Symbols::default();
-    let (stack, callers) = (symbols.stack(&sighting.stack), symbols.stack(&sighting.callers));
+    let stack = symbols.stack(&sighting.stack);
+    let kernel = stack.iter().find_map(|frame| kernel_name(frame.function.as_deref()?));
+    // When kernels run side by side on a device, any of their threads may be the one that reports.
+    if let Some((kernel, launched)) = kernel.as_ref().zip(sighting.launched.as_ref())
+        && !kernel.starts_with(launched)
+    {
+        let file = stack.iter().rev().find_map(|frame| frame.file.clone());
+        sighting.construct =
+            file.zip(kernel_line(kernel)).map(|(file, line)| SourcePlace { file, line });
+        (sighting.callers, sighting.pointer_holders) = Default::default();
+    }
+    let callers = symbols.stack(&sighting.callers);
     let other_stack = sighting.other.as_ref().map(|other| symbols.stack(&other.stack));
     let all = || stack.iter().chain(&callers);
     let located = |place: &Option<SourcePlace>| place.as_ref().map(|place| locate(place, all()));
@@ -37,7 +48,7 @@ pub fn of(sighting: &Sighting, pid: u32) -> Finding {
         file: place.map(|place| place.file),
         column: column.flatten(),
         device: sighting.device,
-        kernel: stack.iter().find_map(|frame| kernel_name(frame.function.as_deref()?)),
+        kernel,
         construct,
         variable,
         other,
@@ -47,7 +58,7 @@ pub fn of(sighting: &Sighting, pid: u32) -> Finding {
         pids: vec![pid],
         rendered: String::new(),
     };
-    finding.help = sighting.help.clone().or_else(|| advice::fix(&finding, sighting));
+    finding.help = sighting.help.clone().or_else(|| advice::fix(&finding, &sighting));
     finding
 }
 
@@ -75,10 +86,14 @@ fn kernel_name(function: &str) -> Option<String> {
 
 /// "the target region in `main` at line 12", for the symbol of that kernel.
 pub fn describe_kernel(symbol: &str) -> Option<String> {
-    let (function, line) =
+    let (function, _) =
         symbol.strip_prefix(KERNEL_PREFIX)?.splitn(3, '_').nth(2)?.rsplit_once("_l")?;
     let function = addr2line::demangle_auto(function.into(), None);
-    Some(format!("the target region in `{function}` at line {}", line.split('_').next()?))
+    Some(format!("the target region in `{function}` at line {}", kernel_line(symbol)?))
+}
+
+fn kernel_line(symbol: &str) -> Option<u32> {
+    symbol.rsplit_once("_l")?.1.split('_').next()?.parse().ok()
 }
 
 /// Gives outlined code the name of the function that it was written in, and shows each once.
@@ -88,15 +103,13 @@ fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
         let region = kernel_name(name).and_then(|kernel| describe_kernel(&kernel));
         let outlined = name.split_once(".omp_outlined").map(|(function, _)| function.to_owned());
         let better = region.or(outlined).filter(|name| !name.is_empty());
-        let is_outlined = better.is_some();
+        frame.is_outlined = better.is_some();
         frame.function = better.or(frame.function);
-        (frame, is_outlined)
+        frame
     };
     let mut frames: Vec<_> = stack.map(rename).collect();
-    frames.dedup_by(|(outer, is_outlined), (inner, _)| {
-        *is_outlined && outer.function == inner.function
-    });
-    frames.into_iter().map(|(frame, _)| frame).collect()
+    frames.dedup_by(|outer, inner| outer.is_outlined && outer.function == inner.function);
+    frames
 }
 
 #[cfg(test)]

@@ -21,6 +21,9 @@ pub use witness::{Sink, Urgency, WITNESS_SYMBOL, Witness};
 
 /// The exit status of a program that has a finding.
 pub const EXIT_STATUS: i32 = 66;
+/// The exit status of a run that could not test its program, as when a virtual device fails to start.
+pub const UNTESTED_STATUS: i32 = 2;
+
 /// The variable that names the file of the [`Report`].
 pub const REPORT_VARIABLE: &str = "SIMRUN_REPORT";
 /// The variable that names the file of the [`Suppressions`].

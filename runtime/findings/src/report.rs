@@ -1,5 +1,6 @@
 //! The file that `--report` writes, which all the processes of a run share.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
@@ -16,7 +17,13 @@ const VERSION: u32 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     version: u32,
-    /// One for each kind and place, in the order in which they happened.
+    /// False if something could not be added, for lack of room on the disk.
+    #[serde(default = "yes")]
+    pub complete: bool,
+    /// How many kernels ran on a device.
+    #[serde(default)]
+    pub kernels: u64,
+    /// One for each [`Finding::key`], in the order in which they happened.
     pub findings: Vec<Finding>,
     /// What was still mapped when its process ended.
     #[serde(default)]
@@ -24,6 +31,10 @@ pub struct Report {
     /// The commands that were started with this report.
     #[serde(default)]
     pub processes: Vec<Process>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 /// A mistake, with its source lines.
@@ -57,6 +68,8 @@ pub struct SourceFrame {
     pub column: Option<u32>,
     pub object: String,
     pub on_device: bool,
+    #[serde(default, rename = "outlined")]
+    pub is_outlined: bool,
 }
 
 /// A mapping that no construct removed.
@@ -81,29 +94,42 @@ pub struct Process {
 }
 
 impl Finding {
-    /// Its kind and place. Findings with equal keys are repeats.
+    /// What tells it from other findings. Those with equal keys are repeats.
+    ///
+    /// The line alone would not do: many mistakes go through one accessor or one kernel. So the key has
+    /// the variable and the callers too. It leaves out how often a function is on the stack, and what
+    /// lies outside a parallel region, since only one thread of a team has that on its stack.
     pub fn key(&self) -> String {
-        let Self { kind, file, line, kernel, stack, .. } = self;
-        match file.as_ref().zip(*line) {
-            Some((file, line)) => format!("{kind} {file}:{line}"),
-            None => {
-                let function = stack.first().and_then(|frame| frame.function.as_ref());
-                format!("{kind} {kernel:?} {function:?}")
-            }
+        let Self { kind, file, line, kernel, construct, variable, other, stack, .. } = self;
+        let mut frames = BTreeSet::new();
+        for part in stack.chunk_by(|inner, outer| inner.on_device == outer.on_device) {
+            let len =
+                part.iter().position(|frame| frame.is_outlined).map_or(part.len(), |at| at + 1);
+            frames.extend(
+                part[..len].iter().map(|it| {
+                    (&it.file, it.line, it.function.as_ref().filter(|_| it.line.is_none()))
+                }),
+            );
         }
+        let variable = variable.as_ref().map(|it| (&it.name, &it.mapped_at));
+        format!("{kind} {:?}", (file, line, kernel, construct, variable, other, frames))
     }
 }
 
 impl Default for Report {
     fn default() -> Self {
-        Self { version: VERSION, findings: vec![], mappings_at_exit: vec![], processes: vec![] }
+        let (kernels, findings, mappings_at_exit, processes) = Default::default();
+        Self { version: VERSION, complete: true, kernels, findings, mappings_at_exit, processes }
     }
 }
 
 impl Report {
-    /// Reads a report that no process is writing any more.
+    /// Reads a report, while no process is changing it.
     pub fn read(path: &Path) -> io::Result<Self> {
-        Self::parse(&std::fs::read(path)?)
+        let file = File::open(path)?;
+        // A file system without locks still has the content.
+        _ = file.lock_shared();
+        Self::parse(io::read_to_string(&file)?.as_bytes())
     }
 
     fn parse(bytes: &[u8]) -> io::Result<Self> {
@@ -116,32 +142,53 @@ impl Report {
     }
 
     /// Rewrites the file at `path` while no other process can. `change` is given what it held.
+    ///
+    /// If the new content does not fit on the disk, the file keeps the old and is marked incomplete.
     pub fn update(
         path: &Path,
         change: impl FnOnce(io::Result<Self>) -> io::Result<Self>,
     ) -> io::Result<()> {
-        let mut file =
+        let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         file.lock()?;
-        let mut old = Vec::new();
-        file.read_to_end(&mut old)?;
-        let mut new = serde_json::to_vec_pretty(&change(Self::parse(&old))?)?;
-        new.push(b'\n');
-        // Spaces cover the rest of a longer file, so that it is whole if this process is killed.
-        let len = new.len();
-        new.resize(len.max(old.len()), b' ');
-        file.write_all_at(&new, 0)?;
-        file.set_len(len as u64)
+        let rewrite = || {
+            let mut old = Vec::new();
+            (&file).read_to_end(&mut old)?;
+            let new = serde_json::to_vec_pretty(&change(Self::parse(&old))?)?;
+            replace_content(&file, old.len(), new).inspect_err(|_| {
+                // Without its indentation, the old content leaves room for the mark.
+                let marked = Self::parse(&old).map(|old| Self { complete: false, ..old });
+                _ = marked
+                    .and_then(|it| replace_content(&file, old.len(), serde_json::to_vec(&it)?));
+            })
+        };
+        let outcome = rewrite();
+        // Closing would not release the lock if another thread has forked meanwhile.
+        outcome.and(file.unlock())
     }
 
     /// Adds a finding, or only its process if it is a repeat.
     pub fn add(&mut self, finding: Finding) {
-        match self.findings.iter_mut().find(|earlier| earlier.key() == finding.key()) {
+        let key = finding.key();
+        match self.findings.iter_mut().find(|earlier| earlier.key() == key) {
             Some(earlier) => earlier.pids.extend(finding.pids),
             None => self.findings.push(finding),
         }
     }
+}
+
+/// Replaces a file's JSON in such a way that it stays valid if the disk is full or this process is
+/// killed: the file first grows by spaces, and spaces cover the rest of a longer one.
+fn replace_content(file: &File, old_len: usize, mut new: Vec<u8>) -> io::Result<()> {
+    new.push(b'\n');
+    let len = new.len();
+    simrun_sys::limits::check_file_size(len)?;
+    let growth = vec![b' '; len.saturating_sub(old_len)];
+    file.write_all_at(&growth, old_len as u64).inspect_err(|_| _ = file.set_len(old_len as u64))?;
+    new.resize(len.max(old_len), b' ');
+    file.write_all_at(&new, 0)?;
+    file.set_len(len as u64)
 }

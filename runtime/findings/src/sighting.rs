@@ -1,13 +1,14 @@
 //! A mistake as the running program knows it, and the runtime's exchange with `simrun-explain`.
 
+use std::ffi::OsString;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, LeftMapping};
+use crate::{Finding, Kind};
 
 /// An instruction on a stack.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
     /// The executable or library that holds it.
     pub object: String,
@@ -27,7 +28,7 @@ impl Frame {
 }
 
 /// A line of source.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct SourcePlace {
     pub file: String,
@@ -87,6 +88,11 @@ pub struct Sighting {
     pub help: Option<String>,
     /// Whether it was seen only by the damage that it left, which the checker may have foreseen.
     pub is_aftermath: bool,
+    /// Whether the operation in which it was seen fails because of it. The finding then stands for that
+    /// operation's error.
+    pub fails_operation: bool,
+    /// The symbol of the kernel that `construct` launched.
+    pub launched: Option<String>,
     /// Whether it is a read of undefined bytes that could be the padding of a struct.
     pub may_be_padding: bool,
 }
@@ -100,23 +106,24 @@ impl Sighting {
 
 /// What the runtime writes to `simrun-explain`.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// Explain a sighting, unless its place is among those that this process has `shown`.
-    Explain {
-        /// The mistake.
-        sighting: Box<Sighting>,
-        /// What earlier verdicts gave.
-        shown: Vec<String>,
-    },
-    /// The process is ending with these mappings.
-    Ending(Vec<LeftMapping>),
+pub struct Request {
+    /// The mistake to explain.
+    pub sighting: Sighting,
+    /// The keys of the findings that this process has shown. None of them is shown again.
+    pub shown: Vec<String>,
+    /// The file of the user's suppressions, if there is one.
+    pub suppressions: Option<OsString>,
 }
 
 /// What it answers to a sighting.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Verdict {
-    /// It is a finding, with this key for its kind and place.
-    Found(String),
-    /// It is no mistake, or the user has said that it is deliberate.
+    /// It is a finding that has been shown now.
+    New(Box<Finding>),
+    /// It is a finding that was shown before.
+    Repeat,
+    /// The user has said that it is deliberate.
     Suppressed,
+    /// It is no mistake.
+    Harmless,
 }

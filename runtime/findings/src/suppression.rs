@@ -11,10 +11,18 @@ pub struct Suppressions(Vec<(Option<Kind>, String)>);
 impl Suppressions {
     /// Reads a file. An error names the file, and the line if it is about one.
     pub fn load(path: &Path) -> Result<Self, String> {
-        let shown = path.display();
-        let text = std::fs::read_to_string(path)
-            .map_err(|cause| format!("cannot read the suppressions in {shown}: {cause}"))?;
-        Self::parse(&text).map_err(|(line, cause)| format!("{shown}:{line}: {cause}"))
+        Self::from_text(path, &Self::read(path)?)
+    }
+
+    /// The text of a file.
+    pub fn read(path: &Path) -> Result<String, String> {
+        std::fs::read_to_string(path)
+            .map_err(|cause| format!("cannot read the suppressions in {}: {cause}", path.display()))
+    }
+
+    /// The rules in the text of the file at `path`.
+    pub fn from_text(path: &Path, text: &str) -> Result<Self, String> {
+        Self::parse(text).map_err(|(line, cause)| format!("{}:{line}: {cause}", path.display()))
     }
 
     fn parse(text: &str) -> Result<Self, (usize, String)> {

@@ -2,6 +2,8 @@
 
 use crate::report;
 
+pub(crate) const OFFLOAD_POLICY: &str = "OMP_TARGET_OFFLOAD";
+
 fn parsed<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     let value = std::env::var_os(name)?;
     let text = value.to_string_lossy().trim().to_ascii_lowercase();
@@ -34,6 +36,11 @@ pub(crate) fn switch(name: &str, default: bool) -> bool {
 
 /// For use before `main`, when asking libomp would start it.
 pub(crate) fn offload_is_disabled() -> bool {
-    std::env::var("OMP_TARGET_OFFLOAD")
-        .is_ok_and(|text| text.trim().eq_ignore_ascii_case("disabled"))
+    offload_policy_at_start().as_deref() == Some("disabled")
+}
+
+/// `OMP_TARGET_OFFLOAD` as the program was started with it, in lower case.
+pub(crate) fn offload_policy_at_start() -> Option<String> {
+    let value = simrun_sys::environment::at_start(OFFLOAD_POLICY)?;
+    Some(value.to_string_lossy().trim().to_ascii_lowercase())
 }

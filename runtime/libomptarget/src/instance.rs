@@ -1,20 +1,47 @@
 //! The process's one runtime. It is never dropped: programs offload from their destructors.
 
+use std::ptr::null_mut;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use simrun_core::{Runtime, Settings};
+use simrun_events::tally::{self, Count};
 
-use crate::{dynamic_loader, environment, libomp, log, plugins, report, timeline};
+use crate::{dynamic_loader, environment, findings, libomp, log, plugins, report, timeline};
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+/// The runtime that this process uses. It is null at first, and again in a forked child.
+static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
+/// In a forked child, the runtime that its parent was using.
+static INHERITED: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
+/// Set in a child that was forked while another thread was at work in the runtime. Waiting for that
+/// thread, which the child does not have, would take for ever.
+static IS_TORN: AtomicBool = AtomicBool::new(false);
+
+/// Runs when this library is loaded, which is before the program can change its environment.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        for (name, value) in tally::lost_variables() {
+            // SAFETY: a program loads this library before it starts threads, or else with `dlopen`, whose
+            // constructors may change the environment too.
+            unsafe { std::env::set_var(name, value) };
+        }
+        simrun_sys::environment::remember();
+        findings::remember_files();
+        tally::count(Count::Loads);
+    }
+    construct
+};
+
+static FIRST: LazyLock<Runtime> = LazyLock::new(|| {
     // SAFETY: the handler neither waits nor allocates.
-    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    unsafe { simrun_sys::fork::in_child(in_forked_child) };
     log::configure(
         environment::number("LIBOMPTARGET_INFO"),
         environment::number("LIBOMPTARGET_DEBUG") != 0,
     );
-    crate::findings::arrange_listing();
+    libomp::load();
     let eager = !environment::switch("LIBOMPTARGET_LAZY_DEVICE_INIT", true);
     let runtime = Runtime::new(
         plugins::open(),
@@ -23,29 +50,57 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     );
     runtime.listen(log::is_on());
     if timeline::is_on() {
+        timeline::begin();
         runtime.follow_work();
     }
     runtime
 });
 
-/// Set in a child that was forked while another thread was at work in the runtime. Waiting for that
-/// thread, which the child does not have, would take for ever.
-static IS_TORN: AtomicBool = AtomicBool::new(false);
+fn leaked(runtime: &AtomicPtr<Runtime>) -> Option<&'static Runtime> {
+    // SAFETY: both pointers are null, or lead to a runtime that is never dropped.
+    unsafe { runtime.load(Ordering::Acquire).as_ref() }
+}
 
 extern "C" fn in_forked_child() {
-    IS_TORN.fetch_or(!LazyLock::get(&RUNTIME).is_some_and(Runtime::is_at_rest), Ordering::Relaxed);
+    let parents = CURRENT.swap(null_mut(), Ordering::AcqRel);
+    if !parents.is_null() {
+        INHERITED.store(parents, Ordering::Release);
+    }
+    let is_at_rest = leaked(&INHERITED).is_some_and(Runtime::is_at_rest) && findings::is_at_rest();
+    IS_TORN.fetch_or(!is_at_rest, Ordering::Relaxed);
+    findings::start_afresh();
 }
 
 pub(crate) fn is_torn() -> bool {
     IS_TORN.load(Ordering::Relaxed)
 }
 
+/// The runtime, unless this process has not needed one yet.
+pub(crate) fn existing() -> Option<&'static Runtime> {
+    leaked(&CURRENT)
+}
+
 #[inline]
 pub(crate) fn runtime() -> &'static Runtime {
+    existing().unwrap_or_else(create)
+}
+
+#[cold]
+fn create() -> &'static Runtime {
     if is_torn() {
         report::stop(
             "this process cannot offload: it was forked while another thread was doing so",
         );
     }
-    &RUNTIME
+    let new: &'static Runtime = match leaked(&INHERITED) {
+        Some(parents) => {
+            timeline::begin();
+            Box::leak(Box::new(parents.for_forked_child(Box::new(log::Log))))
+        }
+        None => &FIRST,
+    };
+    // Of threads that race, the first wins. The others' runtimes have started nothing.
+    let new = std::ptr::from_ref(new).cast_mut();
+    _ = CURRENT.compare_exchange(null_mut(), new, Ordering::AcqRel, Ordering::Acquire);
+    runtime()
 }

@@ -2,12 +2,14 @@
 //!
 //! The functions are looked up at their first use, so that building needs no libomp.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 
 use simrun_core::Policy;
 
-use crate::report;
+use crate::{environment, loaded_file, report};
 use simrun_decode::Ident;
 
 /// `kmp_depend_info_t`
@@ -28,10 +30,34 @@ struct Task {
 
 type TaskEntry = unsafe extern "C" fn(i32, *mut Task) -> i32;
 
+/// Loads libomp into a program that lacks it. One that has nothing but target regions calls nothing
+/// of libomp's itself, so a linker that is given `--as-needed` leaves it out.
+pub(crate) fn load() {
+    // SAFETY: the names are C strings, and libomp is the library that the program was built for.
+    unsafe {
+        if libc::dlsym(libc::RTLD_DEFAULT, c"__kmpc_get_target_offload".as_ptr()).is_null() {
+            // Debian's builds of LLVM have the first name, and others the second.
+            let names = ["libomp.so.5", "libomp.so"];
+            // The loader would search this library's folders, but libomp lies in one of the program's.
+            let folders = loaded_file::program_search_path().into_iter().chain([PathBuf::new()]);
+            let mut paths = folders.flat_map(|folder| names.map(|name| folder.join(name)));
+            let open = |path: PathBuf| {
+                let path = CString::new(path.into_os_string().into_vec()).unwrap_or_default();
+                !libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL).is_null()
+            };
+            paths.any(open);
+            // The program's next `dlerror` must not report this search.
+            libc::dlerror();
+        }
+    }
+}
+
 /// No lock is held across `dlsym`: a library's constructor may be here with the loader's lock.
 fn find(cache: &AtomicPtr<c_void>, name: &CStr) -> *mut c_void {
     let mut address = cache.load(Ordering::Relaxed);
     if address.is_null() {
+        // The call that follows may be the one that starts libomp.
+        simrun_sys::environment::ensure_list();
         // SAFETY: the name is a C string.
         address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
         if address.is_null() {
@@ -71,19 +97,27 @@ imports! {
     ) -> ();
 }
 
-/// `OMP_TARGET_OFFLOAD`, as libomp parsed it.
+/// `OMP_TARGET_OFFLOAD`, as libomp parsed it, or as it was before the program removed it.
 pub(crate) fn policy() -> Policy {
+    const DISABLED: u8 = 0;
+    const MANDATORY: u8 = 2;
     const UNKNOWN: u8 = u8::MAX;
     static CACHED: AtomicU8 = AtomicU8::new(UNKNOWN);
     let mut value = CACHED.load(Ordering::Relaxed);
     if value == UNKNOWN {
         // SAFETY: it has no preconditions.
-        value = unsafe { target_offload() } as u8;
+        let parsed = unsafe { target_offload() } as u8;
+        let is_removed = std::env::var_os(environment::OFFLOAD_POLICY).is_none();
+        value = match environment::offload_policy_at_start().as_deref() {
+            Some("mandatory") if is_removed => MANDATORY,
+            Some("disabled") if is_removed => DISABLED,
+            _ => parsed,
+        };
         CACHED.store(value, Ordering::Relaxed);
     }
     match value {
-        0 => Policy::Disabled,
-        2 => Policy::Mandatory,
+        DISABLED => Policy::Disabled,
+        MANDATORY => Policy::Mandatory,
         _ => Policy::Default,
     }
 }
@@ -105,6 +139,7 @@ pub(crate) fn introduce_thread() {
 /// # Safety
 /// `connection` must be an `ompt_start_tool_result_t` that lives for ever.
 pub(crate) unsafe fn connect_tool(connection: *const c_void) {
+    simrun_sys::environment::ensure_list();
     // SAFETY: the name is a C string, and the caller's promise.
     unsafe {
         if !libc::dlsym(libc::RTLD_DEFAULT, c"ompt_libomp_connect".as_ptr()).is_null() {

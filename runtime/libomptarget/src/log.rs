@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use simrun_core::{Error, Event, ItemKind, Listener, MapFlags, MapItem, MappingView, Runtime};
+use simrun_core::{
+    Error, Event, ItemKind, Listener, MapFlags, MapItem, MappingView, Milestone, Runtime,
+};
+use simrun_events::tally::{self, Count};
 use simrun_plugin_api::Route;
 
 use crate::{journal, ompt, report, timeline};
@@ -77,7 +80,19 @@ impl Listener for Log {
     }
 
     fn warning(&self, warning: &Error) {
+        if warning.is_virtual_device_failure() && !crate::findings::has_crashed() {
+            report::stop_untested(warning);
+        }
         report::warn(warning);
+    }
+
+    fn milestone(&self, milestone: Milestone) {
+        match milestone {
+            Milestone::DeviceUsed => tally::count(Count::DeviceUsers),
+            Milestone::FellBack => tally::count(Count::Fallbacks),
+            Milestone::Launching => crate::findings::count_kernel(),
+            Milestone::LaunchRefused => crate::findings::uncount_kernel(),
+        }
     }
 }
 

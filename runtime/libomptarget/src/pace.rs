@@ -1,31 +1,52 @@
 //! Keeps `nowait` constructs moving on a crowded machine.
 //!
 //! libomp's helpers yield after each task, which there costs them a whole time slice. On a quiet
-//! machine the usual slice is better, so a thread shortens its own only once it has often been late.
+//! machine the usual slice is better. So a thread shortens its own only after it has often been kept
+//! waiting for a processor, and only for a while.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use simrun_sys::scheduler::{SHORTEST_SLICE, set_time_slice, time_kept_waiting};
+
+/// A construct is late if its thread was kept waiting this long since the one before.
 const LATE: Duration = Duration::from_micros(500);
-/// A late construct adds this much to a thread's score, and a prompt one takes off 1.
+/// A late construct adds this much to a thread's score, and any other takes off 1.
 const PENALTY: u32 = 8;
 const ENOUGH: u32 = 8 * PENALTY;
+/// How long a thread keeps the short slice before it tries the usual one again.
+const SHORTENED_FOR: Duration = Duration::from_secs(1);
 
-thread_local! {
-    static LAST: Cell<Option<Instant>> = const { Cell::new(None) };
-    static SCORE: Cell<u32> = const { Cell::new(0) };
+#[derive(Clone, Copy)]
+struct Pace {
+    /// When the last construct began, or when the slice was shortened.
+    since: Instant,
+    /// The thread's waiting time when that was last read.
+    kept_waiting: Duration,
+    score: u32,
 }
 
 /// Called at the start of each `nowait` construct.
 #[inline(never)]
 pub(crate) fn note_nowait() {
-    let score = SCORE.get();
-    if score < ENOUGH {
-        let now = Instant::now();
-        let is_late = LAST.replace(Some(now)).is_some_and(|last| now - last > LATE);
-        SCORE.set(if is_late { score + PENALTY } else { score.saturating_sub(1) });
-        if SCORE.get() >= ENOUGH {
-            simrun_time_slice::shorten();
+    thread_local!(static PACE: Cell<Option<Pace>> = const { Cell::new(None) });
+    let now = Instant::now();
+    let mut pace =
+        PACE.get().unwrap_or(Pace { since: now, kept_waiting: Duration::ZERO, score: 0 });
+    let gap = now - pace.since;
+    if pace.score >= ENOUGH {
+        if gap < SHORTENED_FOR {
+            return;
         }
+        set_time_slice(None);
+        pace.score = 0;
     }
+    // Most long gaps are the program's own doing, so the scheduler is asked what this one was.
+    let waiting = (gap > LATE).then(time_kept_waiting).flatten().unwrap_or(pace.kept_waiting);
+    let is_late = waiting.saturating_sub(pace.kept_waiting) > LATE.max(gap / 2);
+    let score = if is_late { pace.score + PENALTY } else { pace.score.saturating_sub(1) };
+    if score >= ENOUGH {
+        set_time_slice(Some(SHORTEST_SLICE));
+    }
+    PACE.set(Some(Pace { since: now, kept_waiting: waiting, score }));
 }

@@ -7,9 +7,10 @@ use simrun_core::PluginSlot;
 use simrun_image::Target;
 use simrun_plugin_api::{Device, DeviceInfo, Error, ErrorKind, LoadedPlugin, Plugin, Requirements};
 
-use crate::{findings, loaded_file, report};
+use crate::{environment, findings, loaded_file, report};
 
 const DEFAULT_PLUGINS: &str = "cuda,hsa,sim";
+const VIRTUAL_PLUGIN: &str = "sim";
 const GPU_PLUGINS: [&str; 2] = ["cuda", "hsa"];
 
 /// The folder of this library, as it was before the program could change its directory.
@@ -51,10 +52,20 @@ pub(crate) fn open() -> Vec<PluginSlot> {
 fn load(name: &str, path: &Path, is_chosen: bool) -> Result<LoadedPlugin, String> {
     // SAFETY: the plugin is installed with this library, or the user asked for it.
     let opened = unsafe { LoadedPlugin::open(path) };
+    // Without its virtual devices, a program would fall back to the host and pass untested.
+    let is_needed = name == VIRTUAL_PLUGIN && !environment::offload_is_disabled();
     match &opened {
-        Ok(_) => findings::witness::connect(name, path),
+        Ok(plugin) => {
+            findings::witness::connect(name, path);
+            if is_needed && let Err(error) = plugin.devices() {
+                report::stop_untested(format_args!("there are no virtual devices: {error}"));
+            }
+        }
         // An installation may leave out plugins that it has no use for.
         Err(_) if !is_chosen && !path.exists() => {}
+        Err(error) if is_needed => {
+            report::stop_untested(format_args!("cannot use the plugin {name}: {error}"))
+        }
         Err(error) => report::warn(format_args!("cannot use the plugin {name}: {error}")),
     }
     opened.map_err(|error| error.to_string())

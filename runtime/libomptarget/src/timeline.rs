@@ -18,9 +18,16 @@ struct Timeline {
 static TIMELINE: LazyLock<Option<Timeline>> = LazyLock::new(|| {
     let folder = std::env::var_os(VARIABLE).filter(|folder| !folder.is_empty())?;
     let writer = Writer::new(folder.as_ref(), STREAM);
-    writer.write(&Mark::Program(&std::env::current_exe().unwrap_or_default().to_string_lossy()));
+
     Some(Timeline { writer, wants_digests: environment::switch(DIGESTS_VARIABLE, false) })
 });
+
+/// Starts this process's timeline, if there is to be one.
+pub(crate) fn begin() {
+    if let Some(Timeline { writer, .. }) = &*TIMELINE {
+        writer.write(&Mark::Program(&simrun_sys::process::executable().to_string_lossy()));
+    }
+}
 
 pub(crate) fn is_on() -> bool {
     TIMELINE.is_some()

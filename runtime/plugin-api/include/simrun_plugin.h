@@ -37,6 +37,9 @@ enum {
   SIMRUN_ERROR_KERNEL_FAULT = 6,     // A kernel started and crashed.
   SIMRUN_ERROR_LOST = 7,             // The device is gone. Every later call fails likewise.
 };
+// Add this to the status of a failure that the user asked for. A device with
+// SIMRUN_CAPABILITY_VIRTUAL that fails for any other reason stops the run.
+enum { SIMRUN_STATUS_INJECTED = 0x100 };
 
 // ---- Devices ----
 
@@ -264,7 +267,8 @@ typedef struct {
 
   // These take a batch, to save calls and locks. Each does its operations in order, stops before any
   // that it would fail, or wherever it likes, and writes how many it has done. The runtime asks for
-  // the rest one by one, and so learns the cause. A failure means that none was done.
+  // the rest one by one, and so learns the cause. A failure means that none was done. After
+  // SIMRUN_ERROR_KERNEL_FAULT or SIMRUN_ERROR_LOST the runtime assumes nothing and repeats nothing.
   simrun_status (*allocate_many)(simrun_handle, simrun_order *, size_t count, size_t *done,
                                  simrun_text_sink);
   // The memory is of the kind SIMRUN_MEMORY_DEVICE.

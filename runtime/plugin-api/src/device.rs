@@ -45,7 +45,8 @@ pub enum Note {
 ///
 /// The `_many` methods take a batch, to save calls and locks. Each does its operations in order,
 /// stops before any that it would fail, or wherever it likes, and returns how many it has done. The
-/// runtime asks for the rest one by one, and so learns the cause. An error means that none was done.
+/// runtime asks for the rest one by one, and so learns the cause. An error means that none was done,
+/// except that after `KernelFault` or `Lost` the runtime assumes nothing and repeats nothing.
 pub trait Device: Send + Sync {
     /// Loads an image and binds its imports, without running any of its code.
     fn load(&self, image: &Image<'_>) -> Result<ModuleId>;

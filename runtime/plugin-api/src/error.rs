@@ -42,17 +42,25 @@ pub struct Error {
     pub kind: ErrorKind,
     /// The cause, for the user: lower case, with no full stop.
     pub message: String,
+    /// Whether the user asked for this failure, as with a scenario's fault. A virtual device that fails
+    /// for any other reason stops the run, where the host would otherwise take its place.
+    pub is_injected: bool,
 }
 
 impl Error {
     /// A failure of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_injected: false }
+    }
+
+    /// A failure that the user asked for.
+    pub fn injected(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { is_injected: true, ..Self::new(kind, message) }
     }
 
     /// The answer to an optional operation that a device does not offer.
     pub const fn unsupported() -> Self {
         // No text, so that asking on a hot path does not allocate.
-        Self { kind: ErrorKind::Unsupported, message: String::new() }
+        Self { kind: ErrorKind::Unsupported, message: String::new(), is_injected: false }
     }
 }

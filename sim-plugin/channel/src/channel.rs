@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use simrun_findings::Trace;
+use simrun_sys::limits;
 
 use crate::command::LAUNCH_HEAD;
 use crate::sync::{self, AtomicU32, AtomicU64, Ordering};
@@ -15,7 +16,8 @@ use crate::{Access, Mapping, PAGE, Text, memory_file};
 pub(crate) const LANES: usize = if cfg!(loom) { 2 } else { 1024 };
 /// The most arguments of a kernel.
 pub const MAX_ARGUMENTS: usize = if cfg!(loom) { NEAR_WORDS } else { 32768 };
-/// The room for a parcel, which bounds the size of an image.
+/// The most room for a parcel, which bounds the size of an image. It follows the board in the channel's
+/// file, and is mapped only while it is in use.
 const PARCEL_BYTES: usize = 4 << 30;
 /// The words that fit beside the turn. A launch with up to three arguments is one cache line.
 const NEAR_WORDS: usize = 14;
@@ -38,6 +40,8 @@ pub struct LastWords {
     pub text: Text,
     /// The address that a kernel could not reach.
     pub address: usize,
+    /// Not zero if a kernel crashed. Otherwise the device itself has failed.
+    pub is_crash: usize,
 }
 
 impl LastWords {
@@ -52,6 +56,8 @@ struct Board {
     wanted: AtomicU32,
     last_words_taken: AtomicU32,
     parcel_len: AtomicU64,
+    /// The most bytes that a parcel may have.
+    parcel_room: AtomicU64,
     last_words: UnsafeCell<LastWords>,
     last_stack: UnsafeCell<Trace>,
     heads: [Head; LANES],
@@ -110,17 +116,23 @@ impl Channel {
 
     /// A channel between processes, and the file that the other one opens.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let file = memory_file(c"simrun-channel", size_of::<Board>() + PARCEL_BYTES)?;
-        Ok((Self::open(file.as_fd())?, file))
+        let room =
+            PARCEL_BYTES.min(limits::file_size().saturating_sub(size_of::<Board>())).max(PAGE);
+        let file = memory_file(c"simrun-channel", size_of::<Board>() + room)?;
+        let channel = Self::open(file.as_fd())?;
+        channel.0.keep_from_children();
+        channel.board().parcel_room.store(room as u64, Ordering::Relaxed);
+        Ok((channel, file))
     }
 
     /// The other side of [`Channel::create`].
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let mapping = Mapping::shared(0, file, Access::Full)?;
-        if mapping.range().len() != size_of::<Board>() + PARCEL_BYTES {
+        // The first page of the parcel's room is there to map the rest by.
+        let len = size_of::<Board>() + PAGE;
+        if (rustix::fs::fstat(file)?.st_size as usize) < len {
             return Err(io::Error::other("the channel was made by another version of Simrun"));
         }
-        Ok(Self(mapping))
+        Mapping::part_of(0, file, 0..len, Access::Full).map(Self)
     }
 
     #[inline]
@@ -191,8 +203,16 @@ impl Channel {
         unsafe { &*self.board().last_stack.get() }
     }
 
-    fn parcel_room(&self) -> std::ops::Range<usize> {
-        self.0.start() + size_of::<Board>()..self.0.range().end
+    /// Maps the first `len` bytes of the parcel's room.
+    fn map_parcel(&self, len: usize) -> io::Result<Mapping> {
+        let room = self.board().parcel_room.load(Ordering::Relaxed) as usize;
+        if len > room {
+            return Err(io::Error::other(format!(
+                "it is larger than the limit of {} MiB",
+                room >> 20
+            )));
+        }
+        self.0.again(self.0.start() + size_of::<Board>(), len.max(1).next_multiple_of(PAGE))
     }
 
     /// Replaces the parcel by these parts, one after the other.
@@ -201,18 +221,16 @@ impl Channel {
     /// The caller must have the parcel to itself: the server while it handles `Command::Parcel`, and
     /// otherwise one client thread.
     pub unsafe fn write_parcel(&self, parts: &[&[u8]]) -> io::Result<()> {
-        let room = self.parcel_room();
         let len: usize = parts.iter().map(|part| part.len()).sum();
-        if len > room.len() {
-            return Err(io::Error::other("it is larger than the limit of 4 GiB"));
-        }
-        let old_len = self.board().parcel_len.swap(len as u64, Ordering::Relaxed) as usize;
-        let [kept, used] = [len, old_len.min(room.len())].map(|len| len.next_multiple_of(PAGE));
-        let mut at = room.start as *mut u8;
+        let old_len = self.board().parcel_len.load(Ordering::Relaxed) as usize;
+        let room = self.map_parcel(len.max(old_len))?;
+        self.board().parcel_len.store(len as u64, Ordering::Relaxed);
+        let unused = room.start() + len.next_multiple_of(PAGE)..room.range().end;
+        let mut at = room.start() as *mut u8;
         // SAFETY: all of it lies in the room, which is the caller's.
         unsafe {
-            if used > kept {
-                self.0.discard(room.start + kept..room.start + used);
+            if !unused.is_empty() {
+                room.discard(unused);
             }
             for part in parts {
                 at.copy_from_nonoverlapping(part.as_ptr(), part.len());
@@ -226,10 +244,23 @@ impl Channel {
     ///
     /// # Safety
     /// As for [`Channel::write_parcel`], for as long as the result is used.
-    pub unsafe fn parcel(&self) -> &[u8] {
-        let room = self.parcel_room();
+    pub unsafe fn parcel(&self) -> io::Result<Parcel> {
         let len = self.board().parcel_len.load(Ordering::Relaxed) as usize;
-        // SAFETY: it lies in the room, which is the caller's.
-        unsafe { std::slice::from_raw_parts(room.start as *const u8, len.min(room.len())) }
+        Ok(Parcel { room: self.map_parcel(len)?, len })
+    }
+}
+
+/// The bytes of a parcel.
+pub struct Parcel {
+    room: Mapping,
+    len: usize,
+}
+
+impl std::ops::Deref for Parcel {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the room is mapped, and `Channel::parcel`'s caller has it to itself.
+        unsafe { std::slice::from_raw_parts(self.room.start() as *const u8, self.len) }
     }
 }

@@ -9,21 +9,20 @@
 mod channel;
 mod client;
 mod command;
-mod mapping;
+
 mod patience;
 mod server;
 #[cfg_attr(loom, path = "sync_loom.rs")]
 mod sync;
 mod text;
-#[cfg(not(loom))]
-mod thread;
+
 mod turn;
 
-pub use channel::{Channel, LastWords, MAX_ARGUMENTS};
+pub use channel::{Channel, LastWords, MAX_ARGUMENTS, Parcel};
 pub use client::Client;
 pub use command::{Command, Protection, outcome_of, status_of};
-pub use mapping::{Access, Mapping, PAGE, memory_file};
 pub use server::serve;
+pub use simrun_sys::{Access, Mapping, PAGE, memory_file};
 pub use sync::spawn;
 pub use text::Text;
 pub use turn::Closed;

@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use simrun_sys::scheduler;
+
 use crate::patience::Patience;
 use crate::turn::Side;
 use crate::{Channel, Command, spawn};
@@ -24,7 +26,7 @@ where
 fn serve_lane(channel: &Channel, index: usize, handle: impl Fn(Command<'_>) -> u64) {
     let (lane, patience) = (channel.lane(index), Patience::default());
     let mut words = Vec::new();
-    simrun_time_slice::shorten();
+    scheduler::set_time_slice(Some(scheduler::SHORTEST_SLICE));
     while lane.turn().wait_for(Side::Server, &patience).is_ok() {
         words.clear();
         words.extend(lane.read());

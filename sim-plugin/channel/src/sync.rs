@@ -4,7 +4,7 @@ pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use rustix::thread::futex;
 
-pub use crate::thread::spawn;
+pub use simrun_sys::thread::spawn;
 
 /// Default values that take no memory until they are used.
 ///

@@ -20,16 +20,13 @@ mod state;
 mod thread;
 mod wording;
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use simrun_findings::Sink;
+use simrun_sys::lock;
 
 /// Where findings go, from the runtime's first note on.
 static SINK: OnceLock<Sink> = OnceLock::new();
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A load or store of the program's.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,8 @@
 use std::fmt::Arguments;
 use std::ops::Range;
 
-use simrun_findings::{Kind, Sighting, SourcePlace, Trace, Variable};
+use simrun_events::tally;
+use simrun_findings::{Kind, Sighting, SourcePlace, Trace, UNTESTED_STATUS, Variable};
 
 use crate::Access;
 use crate::device::Taken;
@@ -13,8 +14,9 @@ use crate::pair::{Pair, table};
 /// Ends a program that cannot be checked.
 pub fn give_up(what: Arguments<'_>) -> ! {
     eprintln!("simrun: error: the checker cannot {what}");
+    tally::count(tally::Count::DeviceFailures);
     // SAFETY: ending the process has no preconditions.
-    unsafe { libc::_exit(1) }
+    unsafe { libc::_exit(UNTESTED_STATUS) }
 }
 
 /// A variable's name for a sentence, and for a clause.
@@ -124,6 +126,8 @@ pub fn in_kernel(device: u32, incident: Taken) -> Sighting {
     };
     let may_be_padding = may_be_padding(kind, address, len);
     Sighting {
+        // Only a write damages a canary, which the runtime then knows for the same mistake.
+        allocation: (is_write && kind == Kind::OutOfBounds).then_some(bytes),
         stack,
         variable,
         notes: vec![note],

@@ -37,3 +37,11 @@ pub fn buffer_output_by_line() {
     // SAFETY: nothing has been written to the stream yet.
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
 }
+
+/// `malloc` reserves 64 MiB for each thread, which under a limit would leave none for their stacks.
+pub fn spare_address_space() {
+    if simrun_sys::limits::address_space().is_some() {
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
+    }
+}

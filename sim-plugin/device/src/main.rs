@@ -46,7 +46,7 @@ fn main() -> ExitCode {
     };
     if let Err(error) = run(&channel, arena, pool) {
         let text = Text::new(format_args!("the device process failed: {error}"));
-        channel.leave_last_words(&LastWords { text, address: LastWords::NO_ADDRESS });
+        channel.leave_last_words(&LastWords { text, address: LastWords::NO_ADDRESS, is_crash: 0 });
         return ExitCode::FAILURE;
     }
     // SAFETY: neither call has preconditions. Exit handlers would pull libomp from under running kernels.
@@ -62,6 +62,7 @@ fn run(channel: &Arc<Channel>, arena: usize, pool: usize) -> io::Result<()> {
     let loader = Loader::in_device_process()?;
     let device = DEVICE.get_or_init(|| Device { channel: Arc::clone(channel), loader, _memory });
     environment::buffer_output_by_line();
+    environment::spare_address_space();
     signals::catch_crashes();
     serve(channel, |command| device.handle(command))
 }
@@ -102,8 +103,8 @@ impl Device {
     /// Only for `Command::Parcel`.
     unsafe fn answer_parcel(&self) -> io::Result<()> {
         // SAFETY: the caller's promise.
-        let parcel = unsafe { self.channel.parcel() };
-        let mut values = serde_json::Deserializer::from_slice(parcel).into_iter::<Request>();
+        let parcel = unsafe { self.channel.parcel() }?;
+        let mut values = serde_json::Deserializer::from_slice(&parcel).into_iter::<Request>();
         let request = values.next().ok_or(io::ErrorKind::UnexpectedEof)??;
         if let Request::Load(load) = &request {
             environment::apply_device_settings(load.device_number);

@@ -32,7 +32,8 @@ fn leave_last_words(cause: Cause, fault: Option<&Fault>) {
         Cause::Access { address, .. } => address,
         _ => LastWords::NO_ADDRESS,
     };
-    let words = LastWords { text: Text::new(format_args!("the kernel {cause}")), address };
+    let words =
+        LastWords { text: Text::new(format_args!("the kernel {cause}")), address, is_crash: 1 };
     // When several threads crash, the first must get to finish its sentence. It ends the process.
     let Some(device) = DEVICE.get() else { return };
     if device.channel.leave_last_words(&words) {

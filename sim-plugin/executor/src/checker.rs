@@ -28,8 +28,8 @@ pub fn checker_board(libraries: &[Library]) -> Option<String> {
     // SAFETY: the checker's function has this type.
     let board =
         unsafe { loaded(libraries)?.function::<extern "C" fn() -> c_int>("simrun_check_board") }?;
-    let process = std::fs::read_link("/proc/self").ok()?;
-    Some(format!("/proc/{}/fd/{}", process.display(), board()))
+    let path = simrun_sys::process::descriptor_path(board()).ok()?;
+    Some(path.to_string_lossy().into())
 }
 
 /// In a device process: has its checker open that memory.

@@ -50,7 +50,7 @@ impl fmt::Display for Cause {
                 write!(f, "crashed with {name}: it {verb} address {address:#x}")
             }
             Self::StackOverflow => {
-                write!(f, "crashed with SIGSEGV: it overflowed its stack of {} MiB", stack::STACK_BYTES >> 20)
+                write!(f, "crashed with SIGSEGV: it overflowed its stack of {} MiB", stack::stack_bytes() >> 20)
             }
             Self::Signal(signal) => f.write_str(match signal {
                 SIGSEGV => "crashed with SIGSEGV: it used a pointer that is misaligned or no address at all, such as one read from uninitialised memory",

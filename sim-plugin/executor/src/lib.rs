@@ -24,6 +24,6 @@ pub use image::{ParsedImage, Symbol, SymbolKind};
 pub use kernel::{Kernel, OpenMpUse, flush_output};
 pub use libraries::{Library, find_libraries};
 pub use loader::Loader;
-pub use program_openmp::{bound_processors, remove_marker_file};
+pub use program_openmp::{bound_processors, find_places, remove_marker_file};
 pub use reach::stays_within;
 pub use request::{Load, Loaded, Reply, Request};

@@ -5,15 +5,25 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use simrun_sim_channel::{Access, Mapping, Protection};
+use simrun_sys::limits;
 
 /// From the lowest address up: the stack for signal handlers, a guard, and the kernel's stack.
 const SIGNAL_BYTES: usize = 256 << 10;
-const GUARD_BYTES: usize = 768 << 20;
-pub(crate) const STACK_BYTES: usize = 256 << 20;
-const TOTAL_BYTES: usize = SIGNAL_BYTES + GUARD_BYTES + STACK_BYTES;
+
+/// The bytes of a kernel's stack, and of all three parts. Under a limit on address space, there must
+/// be room for many threads to have them.
+static SIZES: LazyLock<(usize, usize)> = LazyLock::new(|| {
+    let stack = limits::share_of_address_space(256 << 20, (1, 512));
+    let guard = limits::share_of_address_space(768 << 20, (1, 2048));
+    (stack, SIGNAL_BYTES + guard + stack)
+});
+
+pub(crate) fn stack_bytes() -> usize {
+    SIZES.0
+}
 
 thread_local! {
     /// Where this thread's stacks begin, or zero. It has no destructor, so it works during exit.
@@ -29,10 +39,13 @@ pub(crate) enum Position {
 }
 
 pub(crate) fn position(address: usize) -> Position {
+    if START.get() == 0 {
+        return Position::Elsewhere;
+    }
+    let (stack, total) = *SIZES;
     match address.wrapping_sub(START.get()) {
-        _ if START.get() == 0 => Position::Elsewhere,
-        ..SIGNAL_BYTES | TOTAL_BYTES.. => Position::Elsewhere,
-        offset if offset < SIGNAL_BYTES + GUARD_BYTES => Position::Guard,
+        offset if offset < SIGNAL_BYTES || offset >= total => Position::Elsewhere,
+        offset if offset < total - stack => Position::Guard,
         _ => Position::KernelStack,
     }
 }
@@ -53,7 +66,7 @@ pub(crate) unsafe fn call(function: usize, first: u64, rest: &[u64]) -> io::Resu
     }
     // Device code can come back here through host code, under unified shared memory.
     let nested = position((&raw const registers).addr()) == Position::KernelStack;
-    let top = if nested { (&raw const registers).addr() - 4096 } else { START.get() + TOTAL_BYTES };
+    let top = if nested { (&raw const registers).addr() - 4096 } else { START.get() + SIZES.1 };
     let stack = ((top - size_of_val(far)) & !15) as *mut u64;
     // SAFETY: the stack is this thread's, and unused from `top` down.
     unsafe {
@@ -100,14 +113,15 @@ fn create() -> io::Result<()> {
         (unsafe { libc::pthread_key_create(&mut key, Some(release)) } == 0).then_some(key)
     });
     let key = key.ok_or_else(|| io::Error::from_raw_os_error(libc::EAGAIN))?;
-    let mapping = Box::new(Mapping::private(0, TOTAL_BYTES, Access::None)?);
+    let (stack_bytes, total_bytes) = *SIZES;
+    let mapping = Box::new(Mapping::private(0, total_bytes, Access::None)?);
     let (start, end) = (mapping.start(), mapping.range().end);
     // SAFETY: the mapping is new, and lasts until `release` has taken the signal stack away.
     unsafe {
         Protection::of(start..start + SIGNAL_BYTES, Access::Full).apply()?;
-        Protection::of(end - STACK_BYTES..end, Access::Full).apply()?;
+        Protection::of(end - stack_bytes..end, Access::Full).apply()?;
         // A huge page for each thread would be 2 MiB to clear at its first launch.
-        libc::madvise(start as _, TOTAL_BYTES, libc::MADV_NOHUGEPAGE);
+        libc::madvise(start as _, total_bytes, libc::MADV_NOHUGEPAGE);
         if signal_stack().ss_size < SIGNAL_BYTES {
             let stack = libc::stack_t { ss_sp: start as _, ss_flags: 0, ss_size: SIGNAL_BYTES };
             libc::sigaltstack(&stack, std::ptr::null_mut());

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use simrun_events::Writer;
+use simrun_events::tally::{self, Count};
 use simrun_plugin_api::{Error, ErrorKind, Result};
 use simrun_sim_config::journal::{self, Call, Entry};
 use simrun_sim_config::{Config, DeviceConfig, Effect, Fault, Op, Schedule, Subject, When};
@@ -51,6 +52,7 @@ impl Layer {
         {
             return Ok(None);
         }
+        tally::join();
         let journal = Writer::from_env(journal::STREAM).map(Arc::new);
         let rank = simrun_events::rank().unwrap_or(0);
         let counts = |_| Counts {
@@ -98,6 +100,7 @@ impl Layer {
 
         let mut verdict = Verdict::default();
         for (position, fault) in striking {
+            tally::fired(position);
             self.note(call, Some(position));
             let failure = match fault.effect {
                 Effect::Delay(delay) => {
@@ -150,7 +153,7 @@ impl Layer {
 }
 
 fn injected(kind: ErrorKind, deed: &str) -> Error {
-    Error::new(kind, format!("injected fault: the scenario {deed}"))
+    Error::injected(kind, format!("injected fault: the scenario {deed}"))
 }
 
 /// Other threads go on meanwhile, and may end the program first.
@@ -159,6 +162,7 @@ fn hang(call: Call<'_>, limit: Duration) -> ! {
     // SAFETY: a null stream means all streams.
     unsafe { libc::fflush(std::ptr::null_mut()) };
     let call = Call { site: &context::site(), ..call };
+    tally::count(Count::Stops);
     say("error", format_args!("timed out: {call} hung for {limit:?} (injected fault)"));
     // SAFETY: ending the process has no preconditions. Exit handlers could wait for this thread.
     unsafe { libc::_exit(HUNG) }

@@ -17,12 +17,13 @@ mod work;
 use std::fmt::Display;
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use rand_pcg::rand_core::{RngCore, SeedableRng};
 use simrun_plugin_api::{Capabilities, Device, DeviceInfo, Error, ErrorKind};
 use simrun_plugin_api::{Plugin, Requirements, Result};
 use simrun_sim_config::{Config, Feature, Op, Subject};
+use simrun_sys::lock;
 
 use device::FaultyDevice;
 use layer::Layer;
@@ -80,18 +81,13 @@ impl<P: Plugin> Plugin for WithFaults<P> {
             && !settings.has(Feature::UnifiedMemory)
         {
             let cause = "the program requires unified shared memory, which this device lacks";
-            return Err(Error::new(ErrorKind::Failed, cause));
+            return Err(Error::injected(ErrorKind::Failed, cause));
         }
         layer.admit(index, Op::Init, Subject::default())?;
         layer.pace.wait(index, settings.startup);
         let inner = self.plugin.start(index, requirements)?;
         Ok(Box::new(FaultyDevice::new(inner, index, Arc::clone(layer))))
     }
-}
-
-/// Locks a mutex. A panic has been reported where it happened, and need not spread.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Writes one of the runtime's messages, in one piece.

@@ -10,7 +10,7 @@ use simrun_sim_executor::Request;
 
 use crate::engine::Engine;
 use crate::family::Family;
-use crate::heap::{GUARDS, Heap, RESERVE, Space};
+use crate::heap::{Capacity, GUARDS, Heap, Layout, RESERVE, Space};
 use crate::in_program::InProgram;
 use crate::memory::Memory;
 use crate::modules::Modules;
@@ -30,10 +30,11 @@ impl SimDevice {
     pub fn in_program(
         family: Arc<Family>,
         index: u32,
-        capacity: usize,
+        capacity: Capacity,
         unified: bool,
     ) -> Result<Self> {
-        let space = Space::private(Heap::span(capacity)).map_err(cannot(RESERVE))?;
+        let space =
+            Space::private(Layout::for_capacity(capacity.bytes)).map_err(cannot(RESERVE))?;
         // These devices share the program's limit on mappings.
         let heap = Heap::new(space, capacity, GUARDS / family.size().div_ceil(4));
         let memory = Memory::new(family, index, heap, None, unified);
@@ -45,13 +46,18 @@ impl SimDevice {
     pub fn in_process(
         family: Arc<Family>,
         index: u32,
-        capacity: usize,
+        capacity: Capacity,
         executable: &Path,
     ) -> Result<Self> {
-        let (space, process) = Space::remote(Heap::span(capacity), |arena, address| {
-            let pool = (family.pool_file()?, family.pool.space().addresses().start);
-            DeviceProcess::start(executable, (arena.as_fd(), address), pool)
-        })?;
+        if simrun_sys::limits::is_under_valgrind() {
+            let cause = "Valgrind cannot start a device process: use `simrun exec --isolation none`, or build with `simrun cc --check` instead";
+            return Err(Error::new(ErrorKind::Failed, cause));
+        }
+        let (space, process) =
+            Space::remote(Layout::for_capacity(capacity.bytes), |arena, address| {
+                let pool = (family.pool_file()?, family.pool.space().addresses().start);
+                DeviceProcess::start(executable, (arena.as_fd(), address), pool)
+            })?;
         let heap = Heap::new(space, capacity, GUARDS);
         let memory = Memory::new(family, index, heap, Some(Arc::clone(&process)), false);
         crate::signals::report_device_pointers();
@@ -96,7 +102,7 @@ impl SimDevice {
 impl Drop for SimDevice {
     fn drop(&mut self) {
         // In a forked child, releasing anything would take it from the parent.
-        if !self.0.memory.family.lineage.has_forked() {
+        if !self.0.memory.family.generation.has_forked() {
             // SAFETY: nothing uses the parts again.
             unsafe { ManuallyDrop::drop(&mut self.0) };
         }
@@ -130,7 +136,7 @@ impl Device for SimDevice {
 
     fn unload(&self, module: ModuleId) -> Result<()> {
         // A forked child that simply exits has done nothing wrong.
-        if self.0.memory.family.lineage.has_forked() {
+        if self.0.memory.family.generation.has_forked() {
             return Ok(());
         }
         let Parts { modules, engine, memory } = self.usable()?;

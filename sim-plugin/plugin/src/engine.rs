@@ -63,7 +63,10 @@ impl Engine {
             Self::Process(process) => {
                 // What the program has printed comes before what the kernel prints.
                 flush_output();
-                process.call(command).map_err(|error| process.explain(error, memory))?
+                let outcome =
+                    process.call(command).map_err(|error| process.explain(error, memory))?;
+                process.flush_output();
+                outcome
             }
         };
         if let Some(damage) = memory.heap.damage_near(arguments) {

@@ -6,12 +6,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use simrun_plugin_api::{Error, ErrorKind, Result};
 
 use crate::cannot;
-use crate::fork::Lineage;
-use crate::heap::{Heap, Space};
+use crate::heap::{Capacity, Heap, Layout, Space};
 use crate::memory::Memory;
+use simrun_sys::fork::Generation;
 
 pub struct Family {
-    pub lineage: Lineage,
+    pub generation: Generation,
     /// Host and shared memory: the program and every device see it at one address.
     pub pool: Heap,
     pool_file: OwnedFd,
@@ -20,16 +20,17 @@ pub struct Family {
     members: Box<[OnceLock<Weak<Memory>>]>,
 }
 
-fn identity(file: &OwnedFd) -> Option<(u64, u64)> {
+/// What tells a file from any other that the program may have opened under its descriptor since.
+pub fn identity(file: impl AsFd) -> Option<(u64, u64)> {
     rustix::fs::fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
 impl Family {
-    pub fn new(devices: usize, pool_capacity: usize) -> Result<Self> {
-        let (space, pool_file) = Space::pool(Heap::span(pool_capacity))
+    pub fn new(devices: usize, pool_capacity: Capacity) -> Result<Self> {
+        let (space, pool_file) = Space::pool(Layout::for_capacity(pool_capacity.bytes))
             .map_err(cannot("reserve address space for shared memory"))?;
         Ok(Self {
-            lineage: Lineage::here(),
+            generation: Generation::current(),
             pool: Heap::new(space, pool_capacity, 0),
             pool_identity: identity(&pool_file),
             pool_file,

@@ -5,7 +5,7 @@ mod bytes;
 mod device;
 mod engine;
 mod family;
-mod fork;
+
 mod heap;
 mod in_program;
 mod memory;
@@ -16,18 +16,12 @@ mod process;
 mod signals;
 mod witness;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use simrun_plugin_api::{Error, ErrorKind};
+use simrun_sys::lock;
 
 pub use plugin::new;
 
 simrun_plugin_api::export_plugin!(plugin::from_environment());
-
-/// Locks a mutex. A panic has been reported where it happened, and need not spread.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Describes a failure of the system as "cannot `action`: cause".
 fn cannot(action: &str) -> impl Fn(std::io::Error) -> Error {

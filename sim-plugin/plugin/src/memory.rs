@@ -57,7 +57,7 @@ impl Memory {
     /// Fails if the device is lost, or belongs to this process's parent.
     #[inline]
     pub fn check_usable(&self) -> Result<()> {
-        if self.family.lineage.has_forked() {
+        if self.family.generation.has_forked() {
             let cause = "the device was started before fork() and belongs to the parent process";
             return Err(Error::new(ErrorKind::Lost, cause));
         }
@@ -126,7 +126,7 @@ impl Memory {
                 act
             };
             let help = matches!(place, Place::Host).then(|| SWAPPED.into());
-            witness::note(|| Sighting { help, ..witness::misuse(&act, at, place) });
+            witness::note_cause(|| Sighting { help, ..witness::misuse(&act, at, place) });
         }
         Err(invalid(format!(
             "the {len} bytes at {at:#x} are not all device memory: that address is {place}"
@@ -168,7 +168,7 @@ impl Memory {
                     format!("the host's end of a copy of {len} bytes is in device memory");
                 let sighting = Sighting::new(Kind::DevicePointerOnHost, message);
                 let help = Some(SWAPPED.into());
-                witness::note(|| witness::about(Sighting { help, ..sighting }, at.0, place));
+                witness::note_cause(|| witness::about(Sighting { help, ..sighting }, at.0, place));
             }
             return Err(invalid(format!(
                 "the {len} bytes at {at} are not host memory: that address is {place}"

@@ -60,7 +60,10 @@ impl Modules {
         let pages = parsed.data_pages();
         let data = match engine {
             Engine::InProgram(_) => None,
-            Engine::Process(_) => {
+            Engine::Process(process) => {
+                if parsed.may_print() {
+                    process.expect_output();
+                }
                 let no_room = || bad(format!("its {} bytes of data do not fit", pages.len()));
                 let address = memory.heap.reserve(pages.len()).ok_or_else(no_room)?;
                 Some(SharedData { memory: Arc::clone(memory), address })

@@ -13,6 +13,7 @@ use simrun_sim_faults::WithFaults;
 
 use crate::device::SimDevice;
 use crate::family::Family;
+use crate::heap::Capacity;
 use crate::lock;
 
 struct SimPlugin {
@@ -28,6 +29,9 @@ pub fn new(config: Config, device_executable: PathBuf) -> impl Plugin {
 
 /// The virtual devices that the environment describes, with the executable beside this library.
 pub fn from_environment() -> impl Plugin {
+    simrun_sys::environment::remember();
+    simrun_sys::thread::end_with_program();
+    simrun_sim_executor::find_places();
     with_faults(Config::from_env(), this_library().with_file_name("simrun-device"))
 }
 
@@ -59,6 +63,10 @@ fn machine_memory() -> u64 {
     (machine.totalram * u64::from(machine.mem_unit)).min(MAX_MEMORY)
 }
 
+fn capacity(chosen: Option<u64>) -> Capacity {
+    Capacity { bytes: chosen.unwrap_or_else(machine_memory) as usize, is_chosen: chosen.is_some() }
+}
+
 impl SimPlugin {
     fn config(&self) -> Result<&Config> {
         self.config.as_ref().map_err(Error::clone)
@@ -67,11 +75,11 @@ impl SimPlugin {
     /// What this process's devices share. A forked child gets its own.
     fn family(&self, devices: usize) -> Result<Arc<Family>> {
         let mut family = lock(&self.family);
-        if let Some(family) = family.as_ref().filter(|family| !family.lineage.has_forked()) {
+        if let Some(family) = family.as_ref().filter(|family| !family.generation.has_forked()) {
             return Ok(Arc::clone(family));
         }
         simrun_sim_executor::remove_marker_file();
-        let new = Arc::new(Family::new(devices, machine_memory() as usize)?);
+        let new = Arc::new(Family::new(devices, capacity(None))?);
         crate::witness::watch(&new);
         std::mem::forget(family.replace(Arc::clone(&new)));
         Ok(new)
@@ -112,7 +120,7 @@ impl Plugin for SimPlugin {
         let settings = config.devices.get(index as usize).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, format!("there is no virtual device {index}"))
         })?;
-        let capacity = settings.memory.unwrap_or_else(machine_memory) as usize;
+        let capacity = capacity(settings.memory);
         let family = self.family(config.devices.len())?;
         let unified = requirements.contains(Requirements::UNIFIED_SHARED_MEMORY);
         Ok(Box::new(if unified || config.isolation == Isolation::None {

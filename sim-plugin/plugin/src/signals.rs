@@ -113,12 +113,16 @@ fn report(fault: Option<&Fault>, sighting: impl FnOnce() -> Sighting + Send + 's
     trace.clear();
     // The rest needs more stack than a signal handler may have.
     let (done, wait) = mpsc::channel::<()>();
-    let _ = spawn(c"simrun-report", move || {
-        let (_done, sighting) = (done, Sighting { stack, ..sighting() });
+    let tell = move || {
+        let sighting = Sighting { stack, fails_operation: true, ..sighting() };
         match witness::sink() {
             Some(sink) => sink.end_with(&sighting),
             None => eprintln!("simrun: error: {}: {}", sighting.message, sighting.notes.concat()),
         }
+    };
+    let _ = spawn(c"simrun-report", move || {
+        tell();
+        drop(done);
     });
     let _ = wait.recv();
 }

@@ -64,6 +64,12 @@ pub fn note(sighting: impl FnOnce() -> Sighting) -> bool {
     sink().map(|sink| sink.note(&sighting())).is_some()
 }
 
+/// The same for a mistake that makes the operation in progress fail.
+#[cold]
+pub fn note_cause(sighting: impl FnOnce() -> Sighting) {
+    note(|| Sighting { fails_operation: true, ..sighting() });
+}
+
 /// The mistake of using an address that is `place` as device memory. `act` is "the kernel read".
 pub fn misuse(act: &str, address: usize, place: Place) -> Sighting {
     let (kind, what) = match place {

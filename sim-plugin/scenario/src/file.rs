@@ -169,7 +169,7 @@ pub struct Expect {
     pub stderr_contains: Texts,
     pub stdout_lacks: Texts,
     pub stderr_lacks: Texts,
-    /// All the findings, each as "KIND" or "KIND at FILE:LINE".
+    /// All the findings, each as "KIND" or "KIND at FILE:LINE". Without this key there must be none, unless `exit` is 66.
     pub findings: Option<Vec<At<Word>>>,
     /// Events, and how often each happens.
     pub events: Vec<Event>,

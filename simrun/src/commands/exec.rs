@@ -1,22 +1,31 @@
-//! `simrun exec` and `simrun profile`. The program's streams, signals and status are its own.
+//! `simrun exec` and `simrun profile`. The program's streams and signals are its own, and so is its exit
+//! status unless something was wrong.
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
+use simrun_events::tally::{Count, Tally};
+use simrun_findings::{EXIT_STATUS, REPORT_VARIABLE, SUPPRESS_VARIABLE};
 
-use crate::environment::DeviceOptions;
-use crate::findings::FindingOptions;
+use crate::environment::{self, DeviceOptions, Variables};
+use crate::findings::{self, SuppressOption, SuppressionFile};
 use crate::observe::{Observer, ViewOptions};
+use crate::process::{self, Ending, Finisher};
+use crate::run::{Outcome, Run};
 use crate::runtime::Runtime;
-use crate::{process, text};
+use crate::{BAD_INPUT, outputs, text};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     devices: DeviceOptions,
+    /// Write the findings, and the mappings left at exit, to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     #[command(flatten)]
-    findings: FindingOptions,
+    suppress: SuppressOption,
     #[command(flatten)]
     views: ViewOptions,
     /// The program and its arguments
@@ -26,26 +35,130 @@ pub struct Options {
 
 pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
     let mut variables = options.devices.variables(&Runtime::unpack()?)?;
-    variables.extend(options.findings.begin()?);
+    let inherited = findings::inherited_suppressions().filter(|_| {
+        options.suppress.suppress.is_none() && !variables.contains_key(SUPPRESS_VARIABLE)
+    });
+    let suppressions = options.suppress.suppress.as_ref().or(inherited.as_ref());
+    let suppressions =
+        suppressions.map(|path| SuppressionFile::open(path, &mut variables)).transpose()?;
+    let report = options.report.as_deref().map(outputs::for_this_rank);
+    options.check_outputs(report.as_deref(), &variables)?;
+    let report = report.as_deref().map(findings::begin_report).transpose()?;
+    variables.extend(report.iter().map(|path| (REPORT_VARIABLE.into(), path.into())));
     let observer = Observer::new(&options.views, prints_profile, &mut variables)?;
+
     let mut command = Command::new(&options.command[0]);
-    command.args(&options.command[1..]).envs(variables);
-    let Some(observer) = observer else { return Ok(process::replace_with(&mut command)) };
-    let show = |observer: Observer| observer.show(&options.command);
-    let finish = |observer| show(observer).unwrap_or_else(|error| text::report_error(&error));
-    // SAFETY: this command has started no thread.
-    let (observer, heir) = unsafe { process::Heir::appoint(observer, finish) }?;
-    let status = match process::attend(&mut command) {
-        Ok(status) => status,
-        Err(cause) => return Ok(process::failed_to_start(&command, cause)),
-    };
-    let shown = show(observer);
-    drop(heir);
-    match shown {
-        Err(error) if status.success() => return Err(error),
-        // The program's failure matters more than ours.
-        Err(error) => text::report_error(&error),
-        Ok(()) => {}
+    command.args(&options.command[1..]);
+    if observer.is_none() && process::is_debugged() {
+        if let Some(file) = suppressions.as_ref().and_then(|it| it.in_memory.as_ref()) {
+            rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
+        }
+        return Ok(process::replace_with(command.envs(variables)));
     }
-    Ok(process::end_like(status))
+    let run = Run::new(command, &variables)?;
+    let tally = run.tally();
+    let write = |observer| write_files(observer, report.as_deref(), &tally, &options.command);
+    let (observer, finisher) = if observer.is_some() || report.is_some() {
+        let finish = |observer| write(observer).unwrap_or_else(|error| text::report_error(&error));
+        // SAFETY: this command has started no thread.
+        let (observer, finisher) = unsafe { Finisher::start(observer, prints_profile, finish) }?;
+        (observer, Some(finisher))
+    } else {
+        (None, None)
+    };
+    let outcome = match run.attend(prints_profile)? {
+        Ok(outcome) => outcome,
+        Err(not_started) => return Ok(not_started.report()),
+    };
+    let written = write(observer);
+    drop(finisher);
+    if let Some(path) = inherited.filter(|_| outcome.has(Count::Suppressed)) {
+        text::warn(format_args!(
+            "findings were passed over, since {SUPPRESS_VARIABLE} names {}",
+            path.display()
+        ));
+    }
+    let device_was_used = || if prints_profile { outcome.ensure_device_was_used() } else { Ok(()) };
+    let checked = || {
+        written
+            .and_then(|()| device_was_used())
+            .and_then(|()| options.ensure_faults_fired(&variables, &outcome))
+    };
+    Ok(conclude(&outcome, checked))
+}
+
+fn write_files(
+    observer: Option<Observer>,
+    report: Option<&Path>,
+    tally: &Tally,
+    command: &[OsString],
+) -> Result<()> {
+    let end = |path| {
+        findings::end_report(path, tally.get(Count::Kernels), !tally.any(Count::LostRecords))
+    };
+    // One that cannot be written does not cost the other.
+    let ended = report.map_or(Ok(()), end);
+    ended.and(observer.map_or(Ok(()), |observer| observer.show(command)))
+}
+
+/// The exit status of a command that has run a program in its own place. `check` finds what else the
+/// command has to complain of, which gives status 2.
+pub fn conclude(outcome: &Outcome, check: impl FnOnce() -> Result<()>) -> ExitCode {
+    let ending = outcome.finished.ending;
+    let has_findings = outcome.has(Count::Findings);
+    let complaint = match outcome.obstacle() {
+        Some(obstacle) => Some(anyhow!("{obstacle}")),
+        None => check().err(),
+    };
+    // The runtime has said why it stopped, and nothing has come between it and us.
+    let is_said = outcome.has(Count::DeviceFailures) && ending == Ending::Exited(BAD_INPUT.into());
+    complaint.iter().filter(|_| !is_said).for_each(text::report_error);
+    match ending {
+        // A shell ends its loop on Ctrl-C only if it sees its child die of that.
+        Ending::Interrupted(_) => process::end_like(ending),
+        _ if has_findings => {
+            if ending != Ending::Exited(EXIT_STATUS) {
+                text::report_error(&anyhow!(
+                    "the run had a finding, so its status is {EXIT_STATUS} (the program ended with: {ending})"
+                ));
+            }
+            ExitCode::from(EXIT_STATUS as u8)
+        }
+        Ending::Exited(_) if complaint.is_some() => ExitCode::from(BAD_INPUT),
+        _ if outcome.has(Count::DeviceFailures) => ExitCode::from(BAD_INPUT),
+        Ending::Exited(0) if outcome.has(Count::Panics) => ExitCode::FAILURE,
+        _ => process::end_like(ending),
+    }
+}
+
+impl Options {
+    fn check_outputs(&self, report: Option<&Path>, variables: &Variables) -> Result<()> {
+        let inherited = || environment::value_of(variables, REPORT_VARIABLE).map(PathBuf::from);
+        let mut files = self.views.files();
+        // An inherited report is its owner's business, unless a view is to go to the same file.
+        let report =
+            report.map(Path::to_owned).or_else(|| inherited().filter(|_| !files.is_empty()));
+        files.extend(report.map(|path| (outputs::REPORT, path)));
+        let given =
+            self.suppress.suppress.as_deref().into_iter().chain(self.devices.scenario_path());
+        outputs::check(&files, &self.command.iter().map(Path::new).chain(given).collect::<Vec<_>>())
+    }
+
+    fn ensure_faults_fired(&self, variables: &Variables, outcome: &Outcome) -> Result<()> {
+        let mut unfired = self.devices.unfired_faults(variables, |at| outcome.has_fired(at))?;
+        // One rank of many knows only about its own faults. Any other may have struck another rank.
+        if let Some(rank) = simrun_events::rank() {
+            let of_any_rank: Vec<_> =
+                unfired.extract_if(.., |fault| fault.rank.is_none()).collect();
+            if !of_any_rank.is_empty() {
+                text::warn(format_args!(
+                    "in rank {rank}, {}",
+                    environment::describe_unfired(&of_any_rank)
+                ));
+            }
+            unfired.retain(|fault| fault.rank == Some(rank));
+        }
+        ensure!(unfired.is_empty(), environment::describe_unfired(&unfired));
+        Ok(())
+    }
 }

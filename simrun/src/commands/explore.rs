@@ -3,13 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anstream::{print, println};
 use anyhow::Result;
+use simrun_events::tally::Count;
 use simrun_sim_config::{Config, Recording, Schedule};
 
-use super::trial::{self, Difference, Run, Trial};
+use super::trial::{self, Attempt, Difference, Trial};
 use crate::environment::HELPERS_VARIABLE;
+use crate::process::Ending;
+use crate::run::Verdict;
 use crate::text::{self, BAD, GOOD, counted, printable};
 use crate::{cache, parallel};
 
@@ -32,9 +36,11 @@ pub struct Options {
 }
 
 /// Runs that ended alike and printed the same.
-struct Outcome {
+struct Group {
     /// That of the first seed, or else the run with nothing varied.
-    run: Run,
+    run: Attempt,
+    /// The variables of that run.
+    env: BTreeMap<String, String>,
     seeds: Vec<u64>,
     is_plain: bool,
 }
@@ -42,18 +48,20 @@ struct Outcome {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let mut trial = Trial::new(&options.trial)?;
     let plain = trial.first_run(&Config { schedule: Schedule::Free, ..trial.sim.clone() })?;
-    let mut outcomes = vec![Outcome { run: plain, seeds: Vec::new(), is_plain: true }];
+    if plain.outcome.verdict() == Verdict::Passed || !plain.outcome.has(Count::Loads) {
+        trial.ensure_worth_repeating(&plain.outcome)?;
+    }
+    let mut outcomes =
+        vec![Group { run: plain, env: trial.env.clone(), seeds: Vec::new(), is_plain: true }];
     let first = u64::from(options.seed);
     let seeds = options.trial.shard.select((first..first + u64::from(options.seeds)).collect());
 
     let progress = text::progress(seeds.len(), "seeds")?;
     let (mut unsorted, mut sorted) = (0, Ok(()));
-    let work = |seed: &u64| {
-        let (sim, env) = settings(&trial, *seed);
-        trial.run(&sim, &env).inspect(|_| progress.inc(1))
-    };
-    parallel::in_order(&seeds, trial.jobs(), work, |seed, run| {
-        match sort(&trial, &mut outcomes, *seed, run) {
+    let needs_helpers = AtomicBool::new(false);
+    let work = |seed: &u64| try_seed(&trial, *seed, &needs_helpers).inspect(|_| progress.inc(1));
+    parallel::in_order(&seeds, trial.jobs(), work, |seed, (run, env)| {
+        match sort(&trial, &mut outcomes, *seed, run, env) {
             Ok(found_place) => unsorted += usize::from(!found_place),
             Err(error) => sorted = Err(error),
         }
@@ -63,10 +71,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
     let seeds = counted(seeds.len(), "seed");
     if let [only] = &*outcomes {
-        println!("{seeds}: {GOOD}one outcome{GOOD:#}, {}", only.run.finished.ending);
-        return Ok(ExitCode::SUCCESS);
+        if only.has_passed() {
+            println!("{seeds}: {GOOD}one outcome{GOOD:#}, {}", only.describe());
+            return Ok(ExitCode::SUCCESS);
+        }
+        print!("{}", only.run.outcome.finished.quoted());
+        println!("  reproduce: {}", printable(&trial.command_line(trial.exec_words())));
+        println!("\n{seeds}: {BAD}every run failed alike{BAD:#}, {}", only.describe());
+        return Ok(ExitCode::FAILURE);
     }
-    outcomes.sort_by_key(|it| Reverse((it.run.finished.succeeded(), it.is_plain, it.seeds.len())));
+    outcomes.sort_by_key(|it| Reverse((it.has_passed(), it.is_plain, it.seeds.len())));
     let good = &outcomes[0];
     for outcome in &outcomes {
         report(&trial, outcome, good)?;
@@ -79,43 +93,87 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-/// Pauses can only make a `nowait` construct late, so some seeds have it run at once instead.
-fn settings(trial: &Trial, seed: u64) -> (Config, BTreeMap<String, String>) {
-    let mut env = trial.env.clone();
-    if seed.is_multiple_of(4) {
-        env.entry(HELPERS_VARIABLE.into()).or_insert("0".into());
+impl Group {
+    fn has_passed(&self) -> bool {
+        self.run.outcome.verdict() == Verdict::Passed
     }
-    (Config { seed, schedule: Schedule::Varied, ..trial.sim.clone() }, env)
+
+    fn describe(&self) -> String {
+        describe(&self.run)
+    }
+}
+
+/// How a run ended, with its findings.
+fn describe(Attempt { outcome, .. }: &Attempt) -> String {
+    match outcome.verdict() {
+        Verdict::Findings => {
+            format!("{} ({})", outcome.finished.ending, outcome.describe_findings())
+        }
+        _ => outcome.finished.ending.to_string(),
+    }
+}
+
+fn config_for(trial: &Trial, seed: u64) -> Config {
+    Config { seed, schedule: Schedule::Varied, ..trial.sim.clone() }
+}
+
+/// Makes a seed's run, and gives it with its variables.
+///
+/// Pauses can only make a `nowait` construct late, so some seeds have it run at once instead. A kernel
+/// that waits for the host can never finish that way, which is no fault of the program's. So after one
+/// such run has hung, the program `needs_helpers`, and every seed gets them.
+fn try_seed(
+    trial: &Trial,
+    seed: u64,
+    needs_helpers: &AtomicBool,
+) -> Result<(Attempt, BTreeMap<String, String>)> {
+    let (config, mut env) = (config_for(trial, seed), trial.env.clone());
+    if seed.is_multiple_of(4) && !needs_helpers.load(Relaxed) && !env.contains_key(HELPERS_VARIABLE)
+    {
+        env.insert(HELPERS_VARIABLE.into(), "0".into());
+        let run = trial.run(&config, &env)?;
+        if !matches!(run.outcome.finished.ending, Ending::TimedOut(_)) {
+            return Ok((run, env));
+        }
+        needs_helpers.store(true, Relaxed);
+    }
+    Ok((trial.run(&config, &trial.env)?, trial.env.clone()))
 }
 
 /// Adds a run to its outcome. False if there are too many to make another.
-fn sort(trial: &Trial, outcomes: &mut Vec<Outcome>, seed: u64, run: Run) -> Result<bool> {
+fn sort(
+    trial: &Trial,
+    outcomes: &mut Vec<Group>,
+    seed: u64,
+    run: Attempt,
+    env: BTreeMap<String, String>,
+) -> Result<bool> {
     for outcome in outcomes.iter_mut() {
-        if outcome.run.finished.ending == run.finished.ending
-            && trial.difference(&outcome.run, &run)?.is_none()
-        {
+        if outcome.describe() == describe(&run) && trial.difference(&outcome.run, &run)?.is_none() {
             if outcome.seeds.is_empty() {
-                outcome.run = run;
+                (outcome.run, outcome.env) = (run, env);
             }
             outcome.seeds.push(seed);
             return Ok(true);
         }
     }
     let has_room = outcomes.len() < MAX_OUTCOMES;
-    outcomes.extend(has_room.then(|| Outcome { run, seeds: vec![seed], is_plain: false }));
+    outcomes.extend(has_room.then(|| Group { run, env, seeds: vec![seed], is_plain: false }));
     Ok(has_room)
 }
 
-fn report(trial: &Trial, outcome: &Outcome, good: &Outcome) -> Result<()> {
-    let Outcome { run, seeds, is_plain } = outcome;
+fn report(trial: &Trial, outcome: &Group, good: &Group) -> Result<()> {
+    let Group { run, env, seeds, is_plain } = outcome;
     let mut runs: Vec<_> = is_plain.then(|| "nothing varied".to_owned()).into_iter().collect();
     runs.extend(seeds.iter().take(SEEDS_SHOWN).map(|seed| format!("seed {seed}")));
     runs.extend(
         (seeds.len() > SEEDS_SHOWN).then(|| format!("and {} more", seeds.len() - SEEDS_SHOWN)),
     );
-    let is_good = std::ptr::eq(outcome, good);
-    let (style, label) = if is_good { (GOOD, "OUTCOME") } else { (BAD, "DIFFERS") };
-    println!("{style}{label}{style:#} {}: {}", run.finished.ending, runs.join(", "));
+    let is_first = std::ptr::eq(outcome, good);
+    let is_good = is_first && outcome.has_passed();
+    let style = if is_good { GOOD } else { BAD };
+    let label = if is_first { "OUTCOME" } else { "DIFFERS" };
+    println!("{style}{label}{style:#} {}: {}", outcome.describe(), runs.join(", "));
     if is_good {
         return Ok(());
     }
@@ -123,16 +181,15 @@ fn report(trial: &Trial, outcome: &Outcome, good: &Outcome) -> Result<()> {
     print!(
         "{}{}",
         difference.as_ref().map(Difference::to_string).unwrap_or_default(),
-        run.finished.quoted()
+        run.outcome.finished.quoted()
     );
     let Some(&seed) = seeds.first() else {
-        let words = ["exec".into()].into_iter().chain(trial.options.devices.words());
-        println!("  reproduce, by chance: {}", printable(&trial.command_line(words)));
+        println!("  reproduce, by chance: {}", printable(&trial.command_line(trial.exec_words())));
         return Ok(());
     };
 
-    let (config, env) = settings(trial, seed);
-    let recording = Recording { config, env, ranks: run.observed()?.steps()? };
+    let (config, env) = (config_for(trial, seed), env.clone());
+    let recording = Recording { config, env, ranks: run.outcome.observed()?.steps()? };
     let folder = match &trial.options.save {
         Some(folder) => folder.clone(),
         None => cache::root()?.join("recordings"),
@@ -146,7 +203,7 @@ fn report(trial: &Trial, outcome: &Outcome, good: &Outcome) -> Result<()> {
         let schedule = Schedule::Replay(path.file_name().unwrap_or_default().display().to_string());
         let settings = (&Config { schedule, ..recording.config }, &recording.env);
         let description = format!("The order of device operations from seed {seed}");
-        let scenario = trial.scenario(&description, settings, &good.run, difference.as_ref())?;
+        let scenario = trial.scenario(&description, settings, difference.as_ref())?;
         println!("  saved as {}", trial::save(&folder, &stem, "toml", &scenario)?.display());
     }
     Ok(())

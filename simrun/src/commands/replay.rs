@@ -8,9 +8,8 @@ use anyhow::{Context, Result, bail};
 use simrun_scenario::Scenario;
 use simrun_sim_config::{Config, Recording, Schedule};
 
-use crate::environment::{DECISIVE_VARIABLES, DeviceOptions};
-use crate::observed::Observed;
-use crate::process;
+use crate::environment::DeviceOptions;
+use crate::run::Run;
 use crate::runtime::Runtime;
 
 #[derive(clap::Args)]
@@ -32,19 +31,19 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let scenario = Scenario { sim, env: recording.env.clone(), ..Scenario::default() };
     let variables =
         DeviceOptions::default().variables_over(Some(&scenario), &Runtime::unpack()?)?;
-    let folder = process::scratch_folder()?;
-
     let mut command = Command::new(&options.command[0]);
-    for name in DECISIVE_VARIABLES {
-        command.env_remove(name);
-    }
-    command.args(&options.command[1..]).envs(variables).env(simrun_events::VARIABLE, folder.path());
-    let status = match process::attend(&mut command) {
-        Ok(status) => status,
-        Err(cause) => return Ok(process::failed_to_start(&command, cause)),
-    };
-    if let Some(departure) = Observed::read(folder.path())?.departure(&recording)? {
-        bail!("the run ({status}) departed from {}: {departure}", path.display());
-    }
-    Ok(process::end_like(status))
+    command.args(&options.command[1..]);
+    let outcome =
+        match Run::new(command, &variables)?.apart_from_shell().with_events()?.attend(false)? {
+            Ok(outcome) => outcome,
+            Err(not_started) => return Ok(not_started.report()),
+        };
+    Ok(super::exec::conclude(&outcome, || match outcome.observed()?.departure(&recording)? {
+        Some(departure) => bail!(
+            "the run ({}) departed from {}: {departure}",
+            outcome.finished.ending,
+            path.display()
+        ),
+        None => Ok(()),
+    }))
 }

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use self::output::Output;
 use crate::environment::{self, Variables, value_of};
-use crate::process;
+use crate::{outputs, process};
 
 #[derive(clap::Args)]
 pub struct ViewOptions {
@@ -26,6 +26,17 @@ pub struct ViewOptions {
     /// Write one page with the timeline, memory use, profile and findings
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+}
+
+impl ViewOptions {
+    /// The files that this process is to write.
+    pub fn files(&self) -> Vec<(outputs::Format, PathBuf)> {
+        let asked = [(outputs::TRACE, &self.trace), (outputs::PAGE, &self.html)];
+        asked
+            .into_iter()
+            .filter_map(|(format, path)| Some((format, outputs::for_this_rank(path.as_ref()?))))
+            .collect()
+    }
 }
 
 /// A run that is being recorded.

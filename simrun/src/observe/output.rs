@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::file_names::{for_this_rank, is_special, tagged};
+use crate::outputs::{for_this_rank, is_special, tagged};
 
 pub struct Output {
     path: PathBuf,

@@ -2,8 +2,8 @@
 
 mod attend;
 mod capture;
+mod finisher;
 mod group;
-mod heir;
 pub mod interrupt;
 
 use std::fmt;
@@ -17,13 +17,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use simrun_sys::limits;
 use tempfile::TempDir;
 
-pub use attend::{attend, end_like};
+pub use attend::{attend, end_like, is_debugged};
 pub use capture::Capture;
+pub use finisher::Finisher;
 use group::Group;
 pub use group::write_executable;
-pub use heir::Heir;
 
 use crate::text;
 
@@ -41,6 +42,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub enum Ending {
     Exited(i32),
     Killed(i32),
+    /// It was killed by a signal that was sent to us as well, such as that of Ctrl-C.
+    Interrupted(i32),
     TimedOut(Duration),
 }
 
@@ -48,10 +51,12 @@ impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Exited(status) => write!(f, "exit status {status}"),
-            Self::Killed(signal) => match signal_hook::low_level::signal_name(signal) {
-                Some(name) => write!(f, "killed by {name}"),
-                None => write!(f, "killed by signal {signal}"),
-            },
+            Self::Killed(signal) | Self::Interrupted(signal) => {
+                match signal_hook::low_level::signal_name(signal) {
+                    Some(name) => write!(f, "killed by {name}"),
+                    None => write!(f, "killed by signal {signal}"),
+                }
+            }
             Self::TimedOut(limit) => {
                 write!(f, "still running after {}", humantime::format_duration(limit))
             }
@@ -67,6 +72,11 @@ pub struct Finished {
 }
 
 impl Finished {
+    /// That of a program whose output was not captured.
+    pub fn silent(ending: Ending) -> Self {
+        Self { ending, stdout: Capture::default(), stderr: Capture::default() }
+    }
+
     pub fn succeeded(&self) -> bool {
         self.ending == Ending::Exited(0)
     }
@@ -81,31 +91,54 @@ impl Finished {
 pub fn replace_with(command: &mut Command) -> ExitCode {
     interrupt::die_if_interrupted();
     let cause = command.exec();
-    failed_to_start(command, cause)
+    NotStarted::new(command, cause).report()
 }
 
-/// Says why, and gives the status that a shell would.
-pub fn failed_to_start(command: &Command, cause: io::Error) -> ExitCode {
-    let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-    text::report_error(&anyhow::Error::new(cause).context(cannot_run(command)));
-    ExitCode::from(status)
+/// Why a program that was to run in our place did not start.
+pub struct NotStarted {
+    error: anyhow::Error,
+    status: u8,
+}
+
+impl NotStarted {
+    pub fn new(command: &Command, cause: io::Error) -> Self {
+        let status = match cause.kind() {
+            io::ErrorKind::NotFound => 127,
+            // The machine is at fault, not the program.
+            io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => crate::BAD_INPUT,
+            _ => 126,
+        };
+        Self {
+            error: anyhow::Error::new(limits::explain(cause)).context(cannot_run(command)),
+            status,
+        }
+    }
+
+    /// Says why, and gives the status that a shell would.
+    pub fn report(self) -> ExitCode {
+        text::report_error(&self.error);
+        ExitCode::from(self.status)
+    }
 }
 
 /// Runs `command` with no input until it ends or `limit` passes, then kills its process group.
 pub fn watch(command: &mut Command, limit: Duration) -> Result<Finished> {
-    watch_into(command, limit, Default::default())
+    watch_into(command, limit, Default::default(), |_| false)
 }
 
-/// As [`watch`], with the captures for standard output and error given.
+/// As [`watch`], with the captures for standard output and error given. After the command has ended,
+/// its group lives on for as long as `has_stragglers` says, given the time since then.
 pub fn watch_into(
     command: &mut Command,
     limit: Duration,
     captures: [Capture; 2],
+    has_stragglers: impl Fn(Duration) -> bool,
 ) -> Result<Finished> {
     interrupt::defer();
     interrupt::check()?;
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut group = Group::spawn(command).with_context(|| cannot_run(command))?;
+    let mut group =
+        Group::spawn(command).map_err(limits::explain).with_context(|| cannot_run(command))?;
     let start = Instant::now();
     let pipes: [Option<OwnedFd>; 2] =
         [group.leader.stdout.take().map(Into::into), group.leader.stderr.take().map(Into::into)];
@@ -122,6 +155,11 @@ pub fn watch_into(
         // Closed pipes mostly mean that the exit is a moment away.
         streams.read(if streams.pipes.iter().any(Option::is_some) { TICK } else { TICK / 10 })?;
     };
+    let exit = Instant::now();
+    while !timed_out && has_stragglers(exit.elapsed()) {
+        interrupt::check()?;
+        streams.read(TICK / 10)?;
+    }
     let status = group.end()?;
     let end = Instant::now();
     while streams.read(Duration::ZERO)? && end.elapsed() < LAST_WORDS {}

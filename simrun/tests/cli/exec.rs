@@ -1,8 +1,5 @@
 //! `simrun exec` and `simrun env`: what reaches the program, and what comes back.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::Stdio;
-
 use crate::sandbox::{Ran, Sandbox, WHERE};
 
 #[test]
@@ -12,17 +9,6 @@ fn streams_arguments_and_status_pass_through() {
     let input = std::fs::File::open(sandbox.path("input")).unwrap();
     let ran = Ran::of(sandbox.command("simrun exec ./show --devices '' -- 'a b'").stdin(input));
     assert_eq!(ran.shown(), "status: 42\n--- stdout\nin\n--- stderr\n<--devices><><--><a b>");
-}
-
-#[test]
-fn the_program_has_our_process_and_so_its_signals() {
-    let sandbox = Sandbox::new();
-    let mut command = sandbox.command("simrun exec -- sh -c 'echo $$; kill -PIPE $$'");
-    let child = command.stdout(Stdio::piped()).spawn().unwrap();
-    let pid = child.id();
-    let output = child.wait_with_output().unwrap();
-    assert_eq!(output.stdout, format!("{pid}\n").as_bytes());
-    assert_eq!(output.status.signal(), Some(libc::SIGPIPE));
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn repeats_are_merged_and_the_program_goes_on() {
 #[test]
 fn a_report_survives_a_kill_and_a_later_run_replaces_it() {
     let sandbox = built(FREES);
-    assert_eq!(sandbox.run("simrun exec --report r.json ./app a kill").status, None);
+    assert_eq!(sandbox.run("simrun exec --report r.json ./app a kill").status, Some(66));
     assert_eq!(lines(&sandbox), [10]);
     sandbox.run("simrun exec --report r.json ./app clean").success();
     assert_eq!(lines(&sandbox), [0; 0]);

@@ -194,7 +194,10 @@ fn every_export_has_the_version_that_programs_ask_for() {
     let exports = sandbox
         .run(&format!("nm -D --defined-only '{}/libomptarget.so'", sandbox.runtime()))
         .success();
-    let functions: Vec<_> = exports.lines().filter(|line| line.contains(" T ")).collect();
+    // These two stand in front of the C library's, which they could not do with a version of ours.
+    let is_libcs = |line: &str| line.ends_with(" _exit") || line.ends_with(" _Exit");
+    let functions: Vec<_> =
+        exports.lines().filter(|line| line.contains(" T ") && !is_libcs(line)).collect();
     assert!(
         functions.len() > 40 && functions.iter().all(|line| line.ends_with("@@VERS1.0")),
         "{exports}"

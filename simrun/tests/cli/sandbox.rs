@@ -29,6 +29,16 @@ int main(void) {
 }
 "#;
 
+/// Forgets to map what a pointer leads to, on line 5. The host's version of the region is right.
+pub const FORGOTTEN_MAP: &str = "int main(void) {
+  int data[4] = {0};
+  struct { int *data; } v = {data};
+#pragma omp target map(tofrom : v)
+  v.data[1] = 1;
+  return !data[1];
+}
+";
+
 pub struct Sandbox(TempDir);
 
 impl Sandbox {
@@ -36,6 +46,13 @@ impl Sandbox {
     pub fn new() -> Self {
         let sandbox = Self(TempDir::with_prefix_in("a b", env!("CARGO_TARGET_TMPDIR")).unwrap());
         fs::create_dir(sandbox.path("tmp")).unwrap();
+        sandbox
+    }
+
+    /// One in which `source`, as `app.c`, has been built into `app` with these flags.
+    pub fn with_app(source: &str, flags: &str) -> Self {
+        let sandbox = Self::new();
+        sandbox.write("app.c", source).run(&format!("simrun cc {flags} app.c -o app")).success();
         sandbox
     }
 
@@ -89,6 +106,15 @@ impl Sandbox {
 
     pub fn run(&self, line: &str) -> Ran {
         Ran::of(&mut self.command(line))
+    }
+
+    /// Runs a script in bash.
+    pub fn shell(&self, script: &str) -> Ran {
+        Ran::of(self.command("bash -c").arg(script))
+    }
+
+    pub fn report(&self, name: &str) -> simrun_findings::Report {
+        simrun_findings::Report::read(&self.path(name)).unwrap()
     }
 
     /// The runtime folder that commands use.
@@ -152,6 +178,11 @@ impl Ran {
     #[track_caller]
     pub fn assert_fails(&self, status: i32, message: &str) {
         assert!(self.status == Some(status) && self.stderr.contains(message), "{}", self.shown());
+    }
+
+    #[track_caller]
+    pub fn assert_prints(&self, status: i32, text: &str) {
+        assert!(self.status == Some(status) && self.stdout.contains(text), "{}", self.shown());
     }
 
     /// All of it, for a snapshot.

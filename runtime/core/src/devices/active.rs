@@ -42,10 +42,23 @@ impl Active<'_> {
     /// Offers the device a batch of `len` operations, and returns how many it has done. The caller
     /// does the rest one by one, which is also how each gets its note and its events.
     #[inline]
-    pub(crate) fn offer(&self, len: usize, batch: impl FnOnce() -> plugin::Result<usize>) -> usize {
+    pub(crate) fn offer(
+        &self,
+        len: usize,
+        batch: impl FnOnce() -> plugin::Result<usize>,
+    ) -> plugin::Result<usize> {
         let is_watched =
             self.events.is_wanted() || self.slot.info.capabilities.contains(Capabilities::NOTES);
-        if len == 0 || is_watched { 0 } else { batch().unwrap_or(0).min(len) }
+        if len == 0 || is_watched {
+            return Ok(0);
+        }
+        match batch() {
+            // The plugin has panicked or lost its device, perhaps half-way, so nothing may be repeated.
+            Err(error) if matches!(error.kind, ErrorKind::KernelFault | ErrorKind::Lost) => {
+                Err(error)
+            }
+            done => Ok(done.unwrap_or(0).min(len)),
+        }
     }
 
     /// Allocates memory for the data at `host`. `in_use` is asked only to explain a lack of it.
@@ -64,14 +77,15 @@ impl Active<'_> {
         let allocated = self.events.work(self.number, describe, || self.backend.allocate(request));
         let address = allocated.map_err(|error| match error.kind {
             ErrorKind::OutOfMemory if kind == MemoryKind::Device => {
-                let capacity = self.slot.info.memory;
-                let lack =
-                    Error::from(Cause::OutOfMemory { asked: size, in_use: in_use(), capacity });
-                // A real device also serves other programs, so its driver may know more.
-                match self.slot.info.capabilities.contains(Capabilities::VIRTUAL) {
-                    true => lack,
-                    false => lack.note(error.message),
-                }
+                let (capacity, is_injected) = (self.slot.info.memory, error.is_injected);
+                let lack = Error::from(Cause::OutOfMemory {
+                    asked: size,
+                    in_use: in_use(),
+                    capacity,
+                    is_injected,
+                });
+                // Unless the user has set the size, the plugin may know more about what is in the way.
+                if is_injected { lack } else { lack.note(error.message) }
             }
             _ => Operation::Allocate(size).failed(error),
         })?;
@@ -96,13 +110,18 @@ impl Active<'_> {
 
     fn discard_some(&self, addresses: &[DeviceAddr]) {
         let mut has_warned = false;
+        let mut warn = |error| {
+            if !std::mem::replace(&mut has_warned, true) {
+                self.events.warn(&self.slot.blame(error));
+            }
+        };
         for batch in addresses.chunks(BATCH) {
-            for &address in &batch[self.offer(batch.len(), || self.backend.free_many(batch))..] {
-                if let Err(error) = self.free(MemoryKind::Device, address)
-                    && !std::mem::replace(&mut has_warned, true)
-                {
-                    self.events.warn(&self.slot.blame(error));
+            match self.offer(batch.len(), || self.backend.free_many(batch)) {
+                Ok(done) => {
+                    let alone = batch[done..].iter().map(|it| self.free(MemoryKind::Device, *it));
+                    alone.filter_map(Result::err).for_each(&mut warn);
                 }
+                Err(error) => warn(Operation::Free.failed(error)),
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use simrun_plugin_api::{Device, DeviceInfo, Plugin, Requirements};
+use simrun_plugin_api::{Capabilities, Device, DeviceInfo, Plugin, Requirements};
 
 use super::Active;
 use crate::event::Events;
@@ -10,7 +10,7 @@ use crate::loader::Loader;
 use crate::mapping::Mappings;
 use crate::registry::Registry;
 use crate::sync::{AtomicBool, AtomicU32, Once, Ordering};
-use crate::{Error, Event, Operation, Result, Work};
+use crate::{Cause, Error, Event, Operation, Result, Work};
 
 const UNNUMBERED: u32 = u32::MAX;
 
@@ -52,6 +52,33 @@ impl Slot {
             started: Once::default(),
             warned: AtomicBool::new(false),
         }
+    }
+
+    /// The same device for a forked child: not started, unless the child cannot have it.
+    pub(super) fn for_forked_child(&self, loader: Loader) -> Self {
+        let slot = Self::new(
+            &self.plugin_name,
+            self.plugin.clone(),
+            self.index,
+            self.info.clone(),
+            loader,
+        );
+        let refusal = match self.started.get() {
+            Some(Err(error)) => Some(error.clone()),
+            _ if self.mappings.is_retired() => Some(self.blame(Cause::Retired.into())),
+            _ => self.mappings.data_on_device_alone().map(|obstacle| {
+                self.blame(Cause::Forked.into())
+                    .note(format!("the child cannot have a device of its own: {obstacle}"))
+                    .note(
+                        "fork before the first mapping or allocation, or after the last has ended",
+                    )
+            }),
+        };
+        if let Some(refusal) = refusal {
+            slot.started.get_or_init(|| Err(refusal));
+            slot.warned.store(self.warned.load(Ordering::Relaxed), Ordering::Relaxed);
+        }
+        slot
     }
 
     pub(super) fn is_numbered(&self) -> bool {
@@ -105,7 +132,8 @@ impl Slot {
 
     /// Names this device in an error.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        error.on_device(|| match self.number.load(Ordering::Relaxed) {
+        let is_virtual = self.info.capabilities.contains(Capabilities::VIRTUAL);
+        error.on_device(is_virtual, || match self.number.load(Ordering::Relaxed) {
             UNNUMBERED => {
                 format!("{} device {} ({})", self.plugin_name, self.index, self.info.name)
             }

@@ -16,6 +16,7 @@ use crate::sync::{AtomicU32, AtomicU64, Mutex, Ordering};
 use crate::{Cause, Error, Event, Library, Result, WithLock};
 
 /// A plugin that the runtime was asked to use.
+#[derive(Clone)]
 pub struct PluginSlot {
     /// Its name in messages.
     pub name: String,
@@ -49,6 +50,18 @@ impl DeviceTable {
             count: AtomicU32::new(0),
             surveyed: AtomicU64::new(0),
         }
+    }
+
+    /// A table with the same devices under the same numbers, none of which has started.
+    pub(crate) fn for_forked_child(&self, events: &Events) -> Self {
+        let table = Self::new(self.plugins.clone(), self.with_dynamic_loader);
+        let renew = |slot: &Slot| {
+            table.intern(slot.for_forked_child(Loader::new(self.with_dynamic_loader)))
+        };
+        self.known.lock().iter().for_each(|slot| drop(renew(slot)));
+        let numbered: Vec<_> = self.all().map(renew).collect();
+        table.number(&numbered, self.surveyed.load(Ordering::Acquire), events);
+        table
     }
 
     #[inline]
@@ -97,13 +110,21 @@ impl DeviceTable {
         fitting.sort_by_key(|slot| slot.info.capabilities.contains(Capabilities::VIRTUAL));
         fitting.retain(|slot| {
             let failure = eager.then(|| slot.start(registry, events).err()).flatten();
+            // Skipping a virtual device that should have started would leave its regions to the host.
+            let failure = failure.filter(|error| {
+                !error.is_virtual_device_failure() && *error.cause() != Cause::Forked
+            });
             let skipped = |error: Error| error.note("it is skipped, and gets no device number");
             failure.map(|error| slot.warn_once(events, || skipped(error))).is_none()
         });
+        self.number(&fitting, reached, events);
+    }
 
+    /// Gives the next numbers to those of the devices that have none, for the libraries up to `reached`.
+    fn number(&self, slots: &[Arc<Slot>], reached: Sequence, events: &Events) {
         let _exclusive = self.known.lock();
         let mut count = self.count() as u32;
-        let unnumbered = fitting.iter().filter(|slot| !slot.is_numbered());
+        let unnumbered = slots.iter().filter(|slot| !slot.is_numbered());
         for (device, slot) in (count..MAX_DEVICES as u32).zip(unnumbered) {
             slot.set_number(device);
             self.numbered[device as usize].get_or_init(|| slot.clone());

@@ -6,7 +6,7 @@ use super::entries::Key;
 use super::reserve::Reservation;
 use super::table::Table;
 use crate::devices::{Active, BATCH, Batch};
-use crate::{MappingView, Result, Site};
+use crate::{MappingView, Operation, Result, Site};
 
 /// Device memory for a copy of the host's `begin..begin + len`, as aligned as the host's object.
 pub(super) fn allocation_like(base: HostAddr, begin: HostAddr, len: usize) -> Allocation {
@@ -28,7 +28,9 @@ impl Reservation<'_> {
                 let (is_overwritten, address) = (mapping.is_overwritten, DeviceAddr::NULL);
                 orders.push(Order { request, is_overwritten, address });
             }
-            let done = device.offer(keys.len(), || device.backend.allocate_many(&mut orders));
+            let offered = device.offer(keys.len(), || device.backend.allocate_many(&mut orders));
+            let bytes = || orders.iter().map(|order| order.request.size).sum();
+            let done = offered.map_err(|error| Operation::Allocate(bytes()).failed(error))?;
             for (&key, order) in keys.iter().zip(&orders[..done]) {
                 self.table.entries[key].device = order.address;
             }

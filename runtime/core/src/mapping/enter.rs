@@ -64,6 +64,11 @@ impl Entered {
         reservation.locate(items, wanted, &self.private, &mut self.addresses);
         reservation.commit(items, &mut uploads, &mut attachments);
         drop(reservation);
+        if !is_target && !self.addresses.is_empty() {
+            let returned =
+                items.iter().zip(&self.keys).filter(|(item, _)| item.has(MapFlags::RETURN));
+            returned.filter_map(|(_, key)| *key).for_each(|key| table.expose(key));
+        }
         let has_transit = uploads.touches_mappings();
         if has_transit {
             table.transits.open(self.ticket);

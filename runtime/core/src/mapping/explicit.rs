@@ -70,10 +70,12 @@ impl Mappings {
         self.table.lock().containing(host, 1).is_some()
     }
 
-    /// The device address of a mapped byte.
+    /// The device address of a mapped byte, for the program to use as it likes.
     pub(crate) fn translate(&self, host: HostAddr) -> Option<DeviceAddr> {
-        let table = self.table.lock();
-        table.containing(host, 1).map(|key| table.entries[key].translate(host))
+        let mut table = self.table.lock();
+        let key = table.containing(host, 1)?;
+        table.expose(key);
+        Some(table.entries[key].translate(host))
     }
 
     pub(crate) fn associate(

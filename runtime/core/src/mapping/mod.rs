@@ -57,6 +57,11 @@ impl Mappings {
         self.retired.load(Ordering::Acquire)
     }
 
+    /// What the device may hold that the host does not, in words.
+    pub(crate) fn data_on_device_alone(&self) -> Option<&'static str> {
+        self.table.lock().data_on_device_alone()
+    }
+
     /// Closes the device to all further use, unless it may hold data that the host does not.
     pub(crate) fn retire(&self) -> Result<(), &'static str> {
         let table = self.table.lock();

@@ -23,6 +23,8 @@ pub(super) struct Table {
     pub(super) kernels: u64,
     /// Whether an image has brought variables whose values live on the device.
     pub(super) has_variables: bool,
+    /// Whether the program has been given the device address of one, and so can write to it directly.
+    pub(super) has_exposed_variables: bool,
     /// Whether a failed construct has ended a mapping that owed a copy back.
     pub(super) has_lost_results: bool,
 }
@@ -111,6 +113,11 @@ impl Table {
         mapped.map(Mapping::len).chain(buffers.map(|(_, len)| *len)).sum()
     }
 
+    /// Notes that the program is given the device address of a mapping.
+    pub(super) fn expose(&mut self, key: Key) {
+        self.has_exposed_variables |= matches!(self.entries[key].owner, Owner::Image(_));
+    }
+
     /// What the device may hold that the host does not.
     pub(super) fn data_on_device_alone(&self) -> Option<&'static str> {
         if self.entries.iter().any(|mapping| !matches!(mapping.owner, Owner::Image(_))) {
@@ -121,6 +128,8 @@ impl Table {
             Some("the program has buffers from omp_target_alloc on this device")
         } else if self.has_variables && self.kernels > 0 {
             Some("kernels may have changed `declare target` variables on this device")
+        } else if self.has_exposed_variables {
+            Some("the program has the address of a `declare target` variable on this device")
         } else {
             None
         }

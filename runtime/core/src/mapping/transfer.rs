@@ -152,7 +152,7 @@ impl<'a> Transfers<'a> {
                 });
             }
             let (run, later) = rest.split_at(batch.len().max(1));
-            for copy in &run[stream.copy_many(&batch)..] {
+            for copy in &run[stream.copy_many(&batch)?..] {
                 let patches = &self.patches[copy.patches.0..copy.patches.1];
                 (copy.queue(stream, direction, patches))
                     .map_err(|error| error.with_variable(copy.name, copy.host, copy.len()))?;

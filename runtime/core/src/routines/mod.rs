@@ -25,7 +25,14 @@ pub enum RoutineError {
 
 impl From<Error> for RoutineError {
     fn from(error: Error) -> Self {
-        Self::Refused(error)
+        // Programs ask for more memory than there is, or for an optional feature, to see the answer.
+        let is_answer =
+            matches!(error.kind(), Some(ErrorKind::OutOfMemory | ErrorKind::Unsupported));
+        if error.is_virtual_device_failure() && !is_answer {
+            Self::Fatal(error)
+        } else {
+            Self::Refused(error)
+        }
     }
 }
 
@@ -67,12 +74,17 @@ impl Runtime {
         // libomp's allocators free on whichever device is the default by then.
         let holder = || self.devices.all().position(|slot| slot.mappings.has_buffer(address));
         let holder = (kind != MemoryKind::Device).then(holder).flatten();
-        self.on_device(holder.map_or(device, |number| number as i64), |device| {
+        let freed = self.on_device(holder.map_or(device, |number| number as i64), |device| {
             if !device.slot.mappings.remove_buffer(address) {
                 return Err(Cause::InvalidFree(address).into());
             }
             device.free(kind, address)
-        })
+        });
+        match freed {
+            // A forked child runs its parent's destructors when it exits. The buffer stays the parent's.
+            Err(RoutineError::Fatal(error)) if *error.cause() == Cause::Forked => Ok(Some(())),
+            freed => freed,
+        }
     }
 
     /// `omp_target_memset`
@@ -178,9 +190,13 @@ impl Runtime {
 
     /// A device that cannot load a new library's image fails the routine, as it would without one.
     fn routine_device<'a>(&'a self, slot: &'a Slot) -> RoutineResult<Option<Active<'a>>> {
-        self.activate(slot).map_err(|error| match self.policy() {
-            Policy::Mandatory => RoutineError::Fatal(error),
-            _ => RoutineError::Refused(error),
+        self.activate(slot).map_err(|error| {
+            let is_fatal = error.is_virtual_device_failure() || *error.cause() == Cause::Forked;
+            if is_fatal || self.policy() == Policy::Mandatory {
+                RoutineError::Fatal(error)
+            } else {
+                RoutineError::Refused(error)
+            }
         })
     }
 }

@@ -96,11 +96,13 @@ impl<'a> Stream<'a> {
 
     /// Queues as many of these copies as the device takes at once, and returns their number.
     #[inline]
-    pub(crate) fn copy_many(&mut self, transfers: &[Transfer]) -> usize {
+    pub(crate) fn copy_many(&mut self, transfers: &[Transfer]) -> Result<usize> {
         let device = self.device;
         // SAFETY: see the top of this module.
-        device
-            .offer(transfers.len(), || unsafe { device.backend.copy_many(self.queue(), transfers) })
+        let batch = || unsafe { device.backend.copy_many(self.queue(), transfers) };
+        let failed =
+            |error| copy_failed(transfers[0].route, transfers.iter().map(|it| it.len).sum(), error);
+        device.offer(transfers.len(), batch).map_err(failed)
     }
 
     /// Copies rows, in one operation if the device has one. False if it cannot take a peer route.

@@ -9,7 +9,7 @@ use simrun_core::{Construct, Directive, Ran, Result, Runtime};
 use simrun_plugin_api::HostAddr;
 
 use crate::instance::runtime;
-use crate::report::{end, guarded, stop};
+use crate::report::{guarded, stop, stop_for};
 use crate::{findings, libomp, log, ompt, pace};
 use simrun_decode::place_byte_sections;
 use simrun_decode::{Components, Ident, Items, KernelArguments, MapArrays, Mapper, RawItem};
@@ -23,6 +23,7 @@ unsafe fn run(
     (directive, nowait): (Directive, bool),
     (at, device): (*const Ident, i64),
     (count, arrays): (usize, &MapArrays),
+    region: Option<HostAddr>,
     perform: impl FnOnce(&Runtime, &Construct<'_>) -> Result<Ran>,
 ) -> Ran {
     let (runtime, device) = (runtime(), libomp::device_or_default(device));
@@ -48,9 +49,9 @@ unsafe fn run(
     {
         log::table_if_wanted(runtime, device);
     }
-    let scene = findings::Scene { device, site, items: &items };
-    let is_explained = findings::settle(Some(&scene), outcome.as_ref().err());
-    outcome.unwrap_or_else(|error| if is_explained { end() } else { stop(error) })
+    let scene = findings::Scene { device, site, items: &items, region };
+    let cause = findings::settle(Some(&scene), outcome.as_ref().err());
+    outcome.unwrap_or_else(|error| stop_for(&error, cause, &error))
 }
 
 /// Returns nonzero to have the compiled code run the host's version.
@@ -76,6 +77,7 @@ unsafe extern "C" fn __tgt_target_kernel(
                 (Directive::Target, arguments.is_nowait()),
                 (at, device),
                 (arguments.count(), &arguments.arrays),
+                Some(region),
                 launch,
             ) == Ran::OnHost,
         )
@@ -99,7 +101,7 @@ unsafe fn run_data(
     };
     // SAFETY: the caller's promise.
     guarded(|| unsafe {
-        run((directive, nowait), place, (count.max(0) as usize, &arrays), perform)
+        run((directive, nowait), place, (count.max(0) as usize, &arrays), None, perform)
     });
 }
 

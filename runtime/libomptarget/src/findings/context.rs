@@ -2,6 +2,7 @@
 
 use simrun_core::{ItemKind, MapItem, MappingView, Site, VariableName};
 use simrun_findings::{Kind, Sighting, SourcePlace, Variable};
+use simrun_plugin_api::HostAddr;
 
 use crate::instance::runtime;
 
@@ -15,6 +16,8 @@ pub(crate) struct Scene<'a> {
     pub(crate) device: i64,
     pub(crate) site: Site<'a>,
     pub(crate) items: &'a [MapItem<'a>],
+    /// Its target region, if it has one.
+    pub(crate) region: Option<HostAddr>,
 }
 
 pub(crate) fn place_of(site: Site<'_>) -> Option<SourcePlace> {
@@ -66,6 +69,7 @@ impl Scene<'_> {
     pub(super) fn describe(&self, sighting: &mut Sighting) {
         sighting.device = sighting.device.or(self.device.try_into().ok());
         sighting.construct = sighting.construct.take().or_else(|| place_of(self.site));
+        sighting.launched = self.region.and_then(|region| runtime().kernel_name(region));
         if let (Kind::HostPointerOnDevice, Some(address)) = (sighting.kind, sighting.address) {
             sighting.pointer_holders.extend(self.holder_of(address));
         }

@@ -1,79 +1,130 @@
-//! Has `simrun-explain` print a sighting and add it to the report.
+//! Has `simrun-explain` print a sighting, and adds the finding to the report.
 
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
+use simrun_events::tally::{self, Count};
 use simrun_findings::{Frame, Kind, Request, Sighting, SourcePlace, Verdict};
+use simrun_sys::lock;
 
-use super::{ending, lock, witness};
+use super::{ending, witness};
 use crate::{plugins, report};
 
-/// Where a sighting was made, as far as that is known without debug information.
-type Spot = (Kind, Option<(String, usize)>, Option<SourcePlace>);
+const TOOL: &str = "simrun-explain";
 
-struct Seen {
-    /// Each spot so far, and whether it is a finding. A loop must not start a process each time.
-    spots: Vec<(Spot, bool)>,
-    shown: Vec<String>,
-    /// Whether the checker has caught a kernel outside its memory.
-    has_overrun: bool,
+/// All that is known without debug information of where a sighting was made. A suppression can name
+/// any of it, so only a sighting that has all of it in common with another is sure to fare alike.
+#[derive(PartialEq, Eq, Hash)]
+struct Origin {
+    kind: Kind,
+    /// The frames of its stacks, each once, so that a recursion counts as one origin.
+    frames: BTreeSet<(String, usize)>,
+    constructs: [Option<SourcePlace>; 2],
+    variable: Option<(Option<String>, Option<SourcePlace>)>,
 }
 
-static SEEN: Mutex<Seen> = Mutex::new(Seen { spots: vec![], shown: vec![], has_overrun: false });
+impl Origin {
+    fn of(sighting: &Sighting) -> Self {
+        let Sighting { kind, stack, callers, construct, variable, other, .. } = sighting;
+        let frames = stack.iter().chain(callers).chain(other.iter().flat_map(|it| &it.stack));
+        Self {
+            kind: *kind,
+            frames: frames.map(|Frame { object, offset, .. }| (object.clone(), *offset)).collect(),
+            constructs: [construct.clone(), other.as_ref().and_then(|it| it.construct.clone())],
+            variable: variable.clone().map(|it| (it.name, it.mapped_at)),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Seen {
+    /// Whether each origin so far is a finding. A loop must not start a process each time.
+    origins: HashMap<Origin, bool>,
+    /// The keys of the findings that have been printed.
+    shown: Vec<String>,
+    /// The starts of the allocations that the checker has caught a kernel writing outside of. The damage
+    /// to their canaries is the same mistake.
+    overrun: BTreeSet<usize>,
+}
+
+static SEEN: LazyLock<Mutex<Seen>> = LazyLock::new(Mutex::default);
+
+pub(super) fn is_at_rest() -> bool {
+    LazyLock::get(&SEEN).is_none_or(|seen| seen.try_lock().is_ok())
+}
+
+pub(super) fn wait_until_at_rest() {
+    drop(lock(&SEEN));
+}
 
 /// Reports a sighting, unless it is a repeat. Says whether it is a finding, rather than suppressed.
 pub(crate) fn report(mut sighting: Sighting) -> bool {
     let Sighting { stack, callers, other, .. } = &mut sighting;
     let others = other.iter_mut().flat_map(|other| &mut other.stack);
     stack.iter_mut().chain(callers).chain(others).for_each(witness::locate);
-    let is_ours = |frame: &&Frame| frame.object.contains("/libomptarget.so");
-    let frame = sighting.stack.iter().chain(&sighting.callers).find(|frame| !is_ours(frame));
-    let frame = frame.map(|frame| (frame.object.clone(), frame.offset));
-    let spot = (sighting.kind, frame, sighting.construct.clone());
 
     let mut seen = lock(&SEEN);
-    if sighting.is_aftermath && seen.has_overrun {
-        return false;
-    }
-    if let Some((_, is_finding)) = seen.spots.iter().find(|(earlier, _)| *earlier == spot) {
-        return *is_finding;
-    }
-    seen.has_overrun |=
-        sighting.kind == Kind::OutOfBounds && !sighting.is_aftermath && !sighting.stack.is_empty();
-    let summary = format!("[{}] {}", sighting.kind, sighting.message);
-    report::flush_output();
-    let request = Request::Explain { sighting: Box::new(sighting), shown: seen.shown.clone() };
-    let verdict = run(&request).and_then(|answer| Ok(serde_json::from_slice(&answer)?));
-    let is_finding = !matches!(verdict, Ok(Verdict::Suppressed));
-    match verdict {
-        Ok(Verdict::Found(key)) => seen.shown.push(key),
-        Ok(Verdict::Suppressed) => {}
-        Err(cause) => {
-            report::print("error", format_args!("{summary}\n  note: {TOOL} failed: {cause}"));
+    if let (Kind::OutOfBounds, Some(allocation)) = (sighting.kind, &sighting.allocation) {
+        if sighting.is_aftermath && seen.overrun.remove(&allocation.start) {
+            return false;
+        }
+        if !sighting.is_aftermath && !sighting.fails_operation {
+            seen.overrun.insert(allocation.start);
         }
     }
-    seen.spots.push((spot, is_finding));
+    let origin = Origin::of(&sighting);
+    let is_finding = match seen.origins.get(&origin) {
+        Some(is_finding) => *is_finding,
+        None => explain(sighting, &mut seen.shown),
+    };
+    seen.origins.insert(origin, is_finding);
     if is_finding {
         ending::mark_faulty();
     }
     is_finding
 }
 
-const TOOL: &str = "simrun-explain";
+fn explain(sighting: Sighting, shown: &mut Vec<String>) -> bool {
+    let summary = format!("[{}] {}", sighting.kind, sighting.message);
+    report::flush_output();
+    // It is counted before it is printed, since whoever reads it may kill this process at once.
+    tally::count(Count::Findings);
+    match run(&Request { sighting, shown: shown.clone(), suppressions: ending::suppressions() }) {
+        Ok(Verdict::New(finding)) => {
+            shown.push(finding.key());
+            ending::add_to_report(|report| report.add(*finding));
+        }
+        Ok(Verdict::Repeat) => {}
+        Ok(verdict @ (Verdict::Suppressed | Verdict::Harmless)) => {
+            tally::uncount(Count::Findings);
+            if matches!(verdict, Verdict::Suppressed) {
+                tally::count(Count::Suppressed);
+            }
+            return false;
+        }
+        Err(cause) => {
+            report::print("error", format_args!("{summary}\n  note: {TOOL} failed: {cause}"));
+            ending::add_to_report(|report| report.complete = false);
+        }
+    }
+    true
+}
 
-pub(super) fn run(request: &Request) -> io::Result<Vec<u8>> {
+fn run(request: &Request) -> io::Result<Verdict> {
     let mut tool = Command::new(plugins::folder().join(TOOL))
-        .env_remove("LD_PRELOAD")
-        .env_remove("LD_AUDIT")
+        .env_clear()
+        .envs(simrun_sys::environment::for_helper_process())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
-        .spawn()?;
+        .spawn()
+        .map_err(simrun_sys::limits::explain)?;
     let request = serde_json::to_vec(request)?;
     let sent = tool.stdin.take().map(|mut input| input.write_all(&request));
     let answer = tool.stdout.take().map(io::read_to_string);
     // A program that reaps all its children may have been first.
     let _ = tool.wait();
     sent.transpose()?;
-    Ok(answer.transpose()?.unwrap_or_default().into_bytes())
+    Ok(serde_json::from_str(&answer.transpose()?.unwrap_or_default())?)
 }

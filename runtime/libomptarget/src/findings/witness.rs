@@ -47,7 +47,7 @@ pub(super) fn locate(frame: &mut Frame) {
         frame.object = unsafe { CStr::from_ptr(origin) }.to_string_lossy().into();
         frame.in_image = true;
     } else if frame.object.is_empty() && frame.base == program_base() {
-        frame.object = std::env::current_exe().unwrap_or_default().to_string_lossy().into();
+        frame.object = simrun_sys::process::executable().to_string_lossy().into();
     }
 }
 

@@ -155,7 +155,7 @@ unsafe fn guarded(cause: TextSink, operation: impl FnOnce() -> Result<()>) -> St
         // SAFETY: the caller's promise.
         unsafe { (cause.append)(cause.context, Slice::of(error.message.as_bytes())) };
     }
-    error.kind as Status
+    error.kind as Status | if error.is_injected { INJECTED } else { 0 }
 }
 
 unsafe extern "C" fn recognises<E: Exported>(image: Slice<u8>) -> bool {

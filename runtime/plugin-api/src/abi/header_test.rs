@@ -153,6 +153,7 @@ fn constants() -> Vec<String> {
     check!("NOTE", Note: Begin, End, Variable);
     check!("ERROR", ErrorKind: Failed, Unsupported, OutOfMemory, BadImage, InvalidArgument,
         KernelFault, Lost);
+    facts.push(format!("SIMRUN_STATUS_INJECTED == {}", super::INJECTED));
     facts
 }
 

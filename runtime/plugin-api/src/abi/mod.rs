@@ -34,6 +34,9 @@ pub const ENTRY_POINT: &str = "simrun_plugin_table";
 /// Zero for success, or the value of an [`ErrorKind`](crate::ErrorKind).
 pub type Status = u32;
 
+/// Added to the [`Status`] of a failure that the user asked for.
+pub const INJECTED: Status = 0x100;
+
 /// A started device, opaque to the runtime.
 pub type Handle = *mut c_void;
 

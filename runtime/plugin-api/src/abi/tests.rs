@@ -21,7 +21,7 @@ impl Plugin for Echo {
 
     fn start(&self, index: u32, requirements: Requirements) -> Result<Box<dyn Device>> {
         assert_eq!(index, 0, "a planted panic");
-        Err(Error::new(ErrorKind::Lost, format!("{:#x}", requirements.bits())))
+        Err(Error::injected(ErrorKind::Lost, format!("{:#x}", requirements.bits())))
     }
 }
 
@@ -43,7 +43,7 @@ fn values_and_errors_cross_the_table() {
     assert_eq!(plugin.devices(), Echo.devices());
     assert_eq!(plugin.rank_image(2, b"abc"), 5);
     let error = plugin.start(0, Requirements::UNIFIED_SHARED_MEMORY).err();
-    assert_eq!(error, Some(Error::new(ErrorKind::Lost, "0x8")));
+    assert_eq!(error, Some(Error::injected(ErrorKind::Lost, "0x8")));
 }
 
 #[test]

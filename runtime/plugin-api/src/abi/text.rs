@@ -62,6 +62,10 @@ pub(super) fn checked(call: impl FnOnce(TextSink) -> Status) -> Result<()> {
     let mut message = String::new();
     match call(TextSink { context: (&raw mut message).cast(), append }) {
         0 => Ok(()),
-        status => Err(Error { kind: ErrorKind::from_status(status), message }),
+        status => Err(Error {
+            kind: ErrorKind::from_status(status & !super::INJECTED),
+            message,
+            is_injected: status & super::INJECTED != 0,
+        }),
     }
 }

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use incident::{Incident, Taken};
 use simrun_findings::Kind;
 
+use crate::Access;
 use crate::board::{self, Board, Piece, Space};
 use crate::race::Recorder;
 use crate::state::{self, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
-use crate::{Access, seen};
 
 /// An access of `N` bytes. All that is usual is settled here, a word of states at a time.
 #[inline(always)]
@@ -49,8 +49,10 @@ fn unusual(address: usize, len: usize, is_write: bool, caller: usize) {
 
 pub fn access(access: Access) {
     // Part of a load may be padding, as when the compiler moves a small struct as one integer.
-    if inspect(access) && !access.is_write && is_undefined(access) {
-        Incident::raise(Kind::UninitializedRead, access, access.address);
+    if inspect(access) && !access.is_write && is_marked_undefined(access) {
+        Incident::raise_if(Kind::UninitializedRead, access, access.address, || {
+            is_still_poison(access)
+        });
     }
 }
 
@@ -62,7 +64,7 @@ pub fn copy(to: usize, from: usize, len: usize, caller: usize) {
     if inspect(write) {
         mark_undefined(Space::local(), to, &undefined);
     } else if undefined.first() == Some(&(0..len)) {
-        Incident::raise(Kind::UninitializedRead, read, from);
+        Incident::raise_if(Kind::UninitializedRead, read, from, || true);
     }
 }
 
@@ -93,7 +95,7 @@ fn inspect(access: Access) -> bool {
         }
         let inside = states.iter().position(|state| state & LIVE == 0).unwrap_or(states.len());
         if inside < states.len() {
-            Incident::raise(Kind::OutOfBounds, access, address + inside);
+            Incident::raise_if(Kind::OutOfBounds, access, address + inside, || true);
         }
         let is_cut_short = inside < states.len();
         let states = &mut states[..inside];
@@ -103,7 +105,7 @@ fn inspect(access: Access) -> bool {
         } else if let Some(stale) =
             states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
         {
-            Incident::raise(Kind::StaleRead, access, address + stale);
+            Incident::raise_if(Kind::StaleRead, access, address + stale, || true);
         }
         if is_cut_short {
             break;
@@ -116,13 +118,14 @@ fn inspect(access: Access) -> bool {
     live == access.len
 }
 
-fn is_undefined(access: Access) -> bool {
-    let pieces = |bytes| Space::local().pieces(bytes);
-    !seen::contains(access.caller, Kind::UninitializedRead)
-        && pieces(access.bytes()).all(|piece| state::all(piece.states, UNDEFINED))
-        && pieces(state::around(access.bytes(), 0..usize::MAX))
-            // SAFETY: they lie on the pages of the access.
-            .all(|piece| unsafe { state::is_still_poison(piece.address, piece.states, UNDEFINED) })
+fn is_marked_undefined(access: Access) -> bool {
+    Space::local().pieces(access.bytes()).all(|piece| state::all(piece.states, UNDEFINED))
+}
+
+fn is_still_poison(access: Access) -> bool {
+    (Space::local().pieces(state::around(access.bytes(), 0..usize::MAX)))
+        // SAFETY: they lie on the pages of the access.
+        .all(|piece| unsafe { state::is_still_poison(piece.address, piece.states, UNDEFINED) })
 }
 
 #[inline(never)]

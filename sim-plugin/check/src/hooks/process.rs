@@ -1,10 +1,11 @@
 //! The program's start, its forks, and its input.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use crate::pair::table;
 use crate::thread::{self, IS_OFF};
-use crate::{Access, board, host};
+use crate::{Access, board, host, notes, order, seen};
 
 pub static IS_IN_FRONT: AtomicBool = AtomicBool::new(false);
 
@@ -28,22 +29,23 @@ static CONSTRUCTOR: extern "C" fn() = {
             // Once a search has failed, `dlsym` frees its message: `free` must be known by then.
             libc::free(std::hint::black_box(libc::malloc(1)));
             IS_IN_FRONT.store(is_ours(c"free") && is_ours(c"pthread_create"), Relaxed);
-            libc::pthread_atfork(None, None, Some(in_child));
+            simrun_sys::fork::in_child(in_child);
         }
     }
     construct
 };
 
-/// Another thread may have held any lock, and the states on the board are the parent's.
+/// A forked child gets devices of its own, so it starts with no record of any. If another thread held
+/// one of the checker's locks, the child cannot be checked, and stops if it offloads.
 extern "C" fn in_child() {
-    unsafe extern "C" {
-        static __libc_single_threaded: c_char;
-    }
-    // SAFETY: glibc keeps this variable up to date.
-    if board::get().is_some() || unsafe { __libc_single_threaded } == 0 {
-        IS_OFF.store(true, Relaxed);
-        board::abandon();
-    }
+    let is_whole = board::abandon()
+        && table::forget_devices()
+        && notes::forget_devices()
+        && order::forget_other_threads()
+        && host::heap::is_at_rest()
+        && seen::is_at_rest();
+    IS_OFF.fetch_or(!is_whole, Relaxed);
+    thread::with(|thread| thread.strand = Default::default());
 }
 
 #[unsafe(no_mangle)]

@@ -18,6 +18,11 @@ fn shards(address: usize) -> [&'static Mutex<BTreeMap<usize, usize>>; 2] {
     [&OBJECTS[address / REGION % SHARDS], &OBJECTS[SHARDS]]
 }
 
+/// Whether no thread is in the middle of a change. Never waits.
+pub fn is_at_rest() -> bool {
+    OBJECTS.iter().all(|shard| shard.try_lock().is_ok())
+}
+
 pub fn add(start: usize, len: usize) {
     let spans_regions = start / REGION != (start + len) / REGION;
     lock(shards(start)[usize::from(spans_regions)]).insert(start, len);

@@ -66,11 +66,8 @@ pub fn access(access: Access) {
     thread::with(|thread| {
         for pair in inspect(thread, access) {
             // Part of a load may be padding.
-            if !access.is_write
-                && pair.has_any(&access.bytes(), HOST_UNDEFINED)
-                && is_undefined(pair, access)
-            {
-                report(Kind::UninitializedRead, pair, access);
+            if !access.is_write && pair.has_any(&access.bytes(), HOST_UNDEFINED) {
+                report_if(Kind::UninitializedRead, pair, access, || is_undefined(pair, access));
             }
         }
     });
@@ -91,7 +88,7 @@ pub fn copy(to: usize, from: usize, len: usize, caller: usize) {
         let targets = inspect(thread, Access::new(to, len, true, caller + 1));
         mark_undefined(targets.iter(), to, &undefined);
         if let Some(source) = source.filter(|_| targets.is_empty()) {
-            report(Kind::UninitializedRead, &source, read);
+            report_if(Kind::UninitializedRead, &source, read, || true);
         }
     });
 }
@@ -150,8 +147,8 @@ fn inspect(thread: &mut Thread, access: Access) -> &[Arc<Pair>] {
     for pair in pairs {
         if access.is_write {
             pair.host_wrote(&bytes, strand.tasks_not_waiting());
-        } else if pair.has_any(&bytes, DEVICE_NEWER) && is_stale(pair, access, strand) {
-            report(Kind::StaleRead, pair, access);
+        } else if pair.has_any(&bytes, DEVICE_NEWER) {
+            report_if(Kind::StaleRead, pair, access, || is_stale(pair, access, strand));
         }
     }
     pairs
@@ -160,7 +157,7 @@ fn inspect(thread: &mut Thread, access: Access) -> &[Arc<Pair>] {
 #[cold]
 fn is_stale(pair: &Pair, access: Access, strand: &mut Strand) -> bool {
     // While a nowait kernel works on the device's copy, the host may use its own.
-    if seen::contains(access.caller, Kind::StaleRead) || strand.is_beside_nowait() {
+    if strand.is_beside_nowait() {
         return false;
     }
     pair.excuse_device_pointers(&access.bytes());
@@ -179,8 +176,7 @@ fn is_stale(pair: &Pair, access: Access, strand: &mut Strand) -> bool {
 
 #[cold]
 fn is_undefined(pair: &Pair, access: Access) -> bool {
-    let mut is_undefined = pair.clip(&access.bytes()).len() == access.len
-        && !seen::contains(access.caller, Kind::UninitializedRead);
+    let mut is_undefined = pair.clip(&access.bytes()).len() == access.len;
     pair.visit(&access.bytes(), |_, states| is_undefined &= state::all(states, HOST_UNDEFINED));
     pair.visit(&state::around(access.bytes(), pair.host.clone()), |at, states| {
         // SAFETY: the program is about to read on these pages.
@@ -190,9 +186,11 @@ fn is_undefined(pair: &Pair, access: Access) -> bool {
     is_undefined
 }
 
+/// Reports an access unless it is a repeat, or `is_real` finds it to be no mistake.
 #[cold]
-fn report(kind: Kind, pair: &Pair, access: Access) {
-    if let Some(sink) = SINK.get().filter(|_| seen::insert(access.caller, kind)) {
+fn report_if(kind: Kind, pair: &Pair, access: Access, mut is_real: impl FnMut() -> bool) {
+    let mistake = seen::Mistake::new(access.caller, kind, pair.host.start);
+    if let Some(sink) = SINK.get().filter(|_| seen::is_new(mistake, &mut is_real)) {
         thread::keeping_errno(|| sink.report(&wording::on_host(kind, pair, access)));
     }
 }

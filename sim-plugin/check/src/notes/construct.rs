@@ -118,6 +118,7 @@ impl Construct {
     pub fn launch(&mut self, strand: &mut Strand) {
         table::settle(self.device, strand.nowait_number());
         strand.note_start();
+        crate::board::get().inspect(|board| _ = board.launches.fetch_add(1, Relaxed));
         self.turn = self.is_traced.then(Turn::take);
     }
 

@@ -31,6 +31,13 @@ struct Memory {
 static MEMORY: Mutex<Memory> =
     Mutex::new(Memory { spaces: BTreeMap::new(), live: BTreeMap::new(), freed: VecDeque::new() });
 
+/// Drops what a forked child knows of its parent's devices. False if another thread was using it.
+pub fn forget_devices() -> bool {
+    let Ok(mut memory) = MEMORY.try_lock() else { return false };
+    (memory.spaces, memory.live, memory.freed) = Default::default();
+    true
+}
+
 /// The address space of a device, once it has any memory.
 pub fn space_of(device: u32) -> Option<Space> {
     lock(&MEMORY).spaces.get(&device).copied()

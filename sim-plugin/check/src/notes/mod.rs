@@ -5,7 +5,7 @@ mod copies;
 mod memory;
 
 pub use construct::Construct;
-pub use memory::{Allocation, allocation_near, was_freed};
+pub use memory::{Allocation, allocation_near, forget_devices, was_freed};
 use simrun_findings::checker::Note;
 use simrun_findings::{Sink, SourcePlace};
 
@@ -15,6 +15,13 @@ use crate::{SINK, host};
 #[unsafe(no_mangle)]
 extern "C" fn simrun_check_note(note: &Note<'_>, sink: Sink) {
     SINK.get_or_init(|| sink);
+    if matches!(note, Note::Began { .. })
+        && thread::IS_OFF.load(std::sync::atomic::Ordering::Relaxed)
+    {
+        crate::wording::give_up(format_args!(
+            "check this process: it was forked while another thread was busy"
+        ));
+    }
     thread::keeping_errno(|| thread::with(|thread| take(thread, note)));
 }
 

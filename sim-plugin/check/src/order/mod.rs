@@ -52,8 +52,17 @@ struct World {
     nowait: BTreeMap<u64, bool>,
 }
 
+static WORLD: LazyLock<Mutex<World>> = LazyLock::new(Mutex::default);
+
+/// Gives a forked child a world without its parent's other threads and tasks, for which it would wait
+/// in vain. False if one of them was in the middle of a change.
+pub fn forget_other_threads() -> bool {
+    let Ok(mut world) = WORLD.try_lock() else { return false };
+    *world = World { last_id: world.last_id, ..World::default() };
+    true
+}
+
 fn world() -> MutexGuard<'static, World> {
-    static WORLD: LazyLock<Mutex<World>> = LazyLock::new(Mutex::default);
     crate::lock(&WORLD)
 }
 

@@ -10,7 +10,8 @@ use simrun_sim_channel::{Access, Mapping, PAGE};
 use super::Pair;
 use crate::lock;
 
-const PAGES: usize = (1 << 47) / PAGE;
+/// Pages this many apart share a byte of [`WATCHED`], which only costs a needless look-up.
+const PAGES: usize = 1 << 26;
 
 /// Pairs that do not overlap, by their first host byte.
 type Layer = BTreeMap<usize, Arc<Pair>>;
@@ -28,6 +29,9 @@ pub static GENERATION: AtomicU64 = AtomicU64::new(1);
 /// A byte for each page of the host: whether a pair has ever lain on it.
 static WATCHED: AtomicPtr<AtomicU8> = AtomicPtr::new(std::ptr::null_mut());
 static DIRTY: Mutex<BTreeMap<u32, Vec<Weak<Pair>>>> = Mutex::new(BTreeMap::new());
+
+/// Held in [`settle`]: a second kernel must not start while the first one's thread is still at that.
+static SETTLING: Mutex<()> = Mutex::new(());
 
 /// Whether a range may lie in a pair.
 #[inline(always)]
@@ -48,6 +52,21 @@ pub fn change<T>(change: impl FnOnce(&mut Table) -> T) -> T {
     change(&mut table)
 }
 
+/// Drops the pairs of a forked child's parent, whose devices the child cannot reach. False if another
+/// thread was using them.
+pub fn forget_devices() -> bool {
+    let (Ok(mut table), Ok(mut dirty), Ok(_settling)) =
+        (TABLE.try_write(), DIRTY.try_lock(), SETTLING.try_lock())
+    else {
+        return false;
+    };
+    GENERATION.fetch_add(1, Release);
+    table.layers.retain(|device, _| device.is_none());
+    table.by_address.clear();
+    dirty.clear();
+    true
+}
+
 pub fn add_dirty(pair: &Arc<Pair>) {
     let mut dirty = lock(&DIRTY);
     let pairs = dirty.entry(pair.device).or_default();
@@ -60,8 +79,6 @@ pub fn add_dirty(pair: &Arc<Pair>) {
 
 /// Readies a device's pairs for a kernel. See [`Pair::settle`].
 pub fn settle(device: u32, task: Option<u64>) {
-    // A second kernel must not start while the first one's thread is still at this.
-    static SETTLING: Mutex<()> = Mutex::new(());
     let _settling = lock(&SETTLING);
     let dirty = lock(&DIRTY).remove(&device).unwrap_or_default();
     let table = read();
@@ -124,9 +141,9 @@ impl Table {
             let pages = Mapping::private(0, PAGES, Access::Full).unwrap_or_else(give_up);
             WATCHED.store(std::mem::ManuallyDrop::new(pages).start() as _, Release);
         }
-        for page in pair.host.start / PAGE..pair.host.end.div_ceil(PAGE).min(PAGES) {
+        for page in pair.host.start / PAGE..pair.host.end.div_ceil(PAGE) {
             // SAFETY: there is a byte for each page.
-            unsafe { (*WATCHED.load(Relaxed).add(page)).store(1, Relaxed) };
+            unsafe { (*WATCHED.load(Relaxed).add(page % PAGES)).store(1, Relaxed) };
         }
         if let Some(copy) = pair.copy() {
             self.by_address.insert((pair.device, copy.address), Arc::clone(&pair));

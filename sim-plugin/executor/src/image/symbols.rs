@@ -58,6 +58,31 @@ impl<'a> ParsedImage<'a> {
         })
     }
 
+    /// Whether its code could write to standard output or error, as far as its imports tell.
+    pub fn may_print(&self) -> bool {
+        const SILENT_STARTS: [&str; 5] = ["__kmpc_", "omp_get_", "omp_is_", "__simrun_", "__tsan_"];
+        const SILENT: [&str; 9] = [
+            "memcpy",
+            "memmove",
+            "memset",
+            "malloc",
+            "free",
+            "_Znwm",
+            "_ZdlPv",
+            "__cxa_atexit",
+            "__gxx_personality_v0",
+        ];
+        let is_silent = |(_, Import { name, version, weak, .. }): &(_, Import<'_>)| {
+            let is_maths = version.is_some_and(|(library, _)| library.starts_with("libm.so"));
+            let is_start_up = *weak && name.starts_with('_');
+            is_maths
+                || is_start_up
+                || SILENT.contains(name)
+                || SILENT_STARTS.iter().any(|it| name.starts_with(it))
+        };
+        !self.imports().is_ok_and(|imports| imports.iter().all(is_silent))
+    }
+
     /// What later images may bind to: all but the symbols that were `static` in their source.
     ///
     /// Clang hides device functions, so the linker has made them local. lld and gold leave them

@@ -44,7 +44,7 @@ impl MappedImage {
         let ends = image.segments.iter().flat_map(|it| [it.memory.start, it.memory.end]);
         let [start, end] =
             [ends.clone().min(), ends.max()].map(|it| base.wrapping_add(it.unwrap_or(0)));
-        let _file_for_debugger = is_debugged().then_some(file);
+        let _file_for_debugger = simrun_sys::process::tracer().map(|_| file);
         Ok(Self { object, base, span: start..end, thread_local_block, _file_for_debugger })
     }
 
@@ -104,24 +104,20 @@ pub fn open_stand_in(name: &str) -> Result<SharedObject, String> {
     open_bytes(&head.chain(name.bytes()).chain([0]).collect::<Vec<_>>()).map(|(object, _)| object)
 }
 
-fn is_debugged() -> bool {
-    std::fs::read_to_string("/proc/self/status").is_ok_and(|it| !it.contains("TracerPid:\t0\n"))
-}
-
 fn open_bytes(inert: &[u8]) -> Result<(SharedObject, File), String> {
     static OPENED: AtomicU64 = AtomicU64::new(1);
     let write = || {
         let mut file = File::from(memory_file(c"simrun-image", inert.len())?);
         // A debugger opens the same path, and must not take `self` for itself.
-        let process = std::fs::read_link("/proc/self")?;
-        file.write_all(inert).map(|()| (file, process))
+        file.write_all(inert)?;
+        Ok((file, simrun_sys::process::descriptor_folder()?))
     };
-    let (file, process) = write().map_err(|error: io::Error| error.to_string())?;
+    let (file, folder) = write().map_err(|error: io::Error| error.to_string())?;
     // The loader knows objects by their path, and descriptors are reused. So each path spells a new
     // number in binary, with steps that lead nowhere.
     let number = format!("{:b}", OPENED.fetch_add(1, Ordering::Relaxed));
     let steps = number.replace('0', "/").replace('1', "./");
-    let path = format!("/proc/{}/fd/{steps}{}", process.display(), file.as_raw_fd());
+    let path = format!("{}/{steps}{}", folder.display(), file.as_raw_fd());
     // SAFETY: the bytes name no constructors.
     Ok((unsafe { SharedObject::open(path.as_ref()) }?, file))
 }

@@ -47,8 +47,9 @@ impl FaultyDevice {
                     return Err(Error::unsupported());
                 }
                 // This device is not the one that is lost.
-                let its_fault =
-                    |error| Error::new(ErrorKind::Failed, format!("its peer is gone: {error}"));
+                let its_fault = |error| {
+                    Error::injected(ErrorKind::Failed, format!("its peer is gone: {error}"))
+                };
                 self.layer.check_alive(peer).map_err(its_fault)
             }
             _ => Ok(()),

@@ -27,7 +27,7 @@ impl Heap {
         let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
         for (done, Order { request, is_overwritten, address }) in orders.iter_mut().enumerate() {
             let fits =
-                request.kind == MemoryKind::Device && request.size <= self.capacity - *in_use;
+                request.kind == MemoryKind::Device && request.size <= self.capacity.bytes - *in_use;
             if !(fits && is_sound(request)) {
                 return done;
             }

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use simrun_plugin_api::{Allocation, Result};
 use simrun_sim_channel::{Access, PAGE, Protection};
+use simrun_sys::limits;
 
 use super::{Block, Space};
 
@@ -30,11 +31,17 @@ pub struct Large {
     kept: VecDeque<Range<usize>>,
     /// Where the search for room goes on.
     next: usize,
+    /// Where it starts over. Under a limit on address space that is early, since all that the search
+    /// has passed stays mapped.
+    turning_point: usize,
 }
 
 impl Large {
     pub fn new(addresses: Range<usize>) -> Self {
-        Self { next: addresses.start, addresses, extents: BTreeMap::new(), kept: VecDeque::new() }
+        let turning_point =
+            addresses.start + limits::share_of_address_space(addresses.len(), (1, 16));
+        let (extents, kept) = Default::default();
+        Self { next: addresses.start, turning_point, addresses, extents, kept }
     }
 
     pub fn allocate(&mut self, space: &Space, request: &Allocation) -> Result<Option<Block>> {
@@ -59,11 +66,14 @@ impl Large {
 
     /// Sets aside closed pages of zeros.
     pub fn reserve(&mut self, space: &Space, len: usize) -> Option<usize> {
-        let start = self.find_room(self.next, len).or_else(|| {
+        let is_mapped = |start: &usize| space.map(*start..start + len + GUARD_BYTES).is_ok();
+        let further_on =
+            self.find_room(self.next, len).filter(|start| start + len <= self.turning_point);
+        let start = further_on.filter(is_mapped).or_else(|| {
             for pages in std::mem::take(&mut self.kept) {
                 self.evict(space, pages.start);
             }
-            self.find_room(self.addresses.start, len)
+            self.find_room(self.addresses.start, len).filter(is_mapped)
         })?;
         self.extents.insert(start, Extent { len, block: None });
         self.next = start + len + GUARD_BYTES;

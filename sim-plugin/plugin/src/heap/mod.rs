@@ -10,11 +10,10 @@ mod slab;
 mod small;
 mod space;
 
-use std::ops::Range;
 use std::sync::Mutex;
 
 use simrun_plugin_api::{Allocation, Error, ErrorKind, Result};
-use simrun_sim_channel::PAGE;
+use simrun_sys::{PAGE, limits};
 
 use crate::lock;
 use block::CANARY_BYTES;
@@ -23,7 +22,7 @@ use large::{GUARD_BYTES, Large};
 use slab::Slot;
 pub use small::GUARDS;
 use small::{Small, Stocks};
-pub use space::Space;
+pub use space::{Layout, Space};
 
 pub const RESERVE: &str = "reserve address space for the device's memory";
 
@@ -33,16 +32,20 @@ struct Ledger {
     stocks: Stocks,
 }
 
+/// The most bytes that a heap hands out at a time.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub bytes: usize,
+    /// Whether the user chose it, so that running out is a fault that was asked for.
+    pub is_chosen: bool,
+}
+
 pub struct Heap {
     space: Space,
-    capacity: usize,
+    capacity: Capacity,
     ledger: Mutex<Ledger>,
     small: Small,
     large: Mutex<Large>,
-}
-
-fn small_span(capacity: usize) -> usize {
-    ((2 * capacity).min(64 << 30) + (1 << 30)).next_multiple_of(slab::SLAB_BYTES)
 }
 
 #[inline]
@@ -50,18 +53,24 @@ fn is_sound(&Allocation { size, align, offset, .. }: &Allocation) -> bool {
     size > 0 && offset < align && align <= Allocation::MAX_ALIGN && align & (align - 1) == 0
 }
 
-impl Heap {
-    /// The address space that a heap needs, with room for guards, rounding and freed blocks.
-    pub fn span(capacity: usize) -> usize {
-        small_span(capacity) + (capacity + capacity / 2 + (4 << 30)).next_multiple_of(1 << 30)
-    }
+#[cold]
+fn no_addresses() -> Error {
+    let is_limited = limits::address_space().is_some() || limits::file_size() < 1 << 40;
+    let cause = match is_limited {
+        true => {
+            "the limit on address space (ulimit -v) or on file size (ulimit -f) leaves no room for it"
+        }
+        false => "the device's memory is too fragmented for it",
+    };
+    Error::new(ErrorKind::OutOfMemory, cause)
+}
 
+impl Heap {
     /// A heap in which up to `guards` small allocations at a time have a guard page.
-    pub fn new(space: Space, capacity: usize, guards: usize) -> Self {
-        let Range { start, end } = *space.addresses();
-        let middle = start + small_span(capacity);
-        space.prefer_huge_pages(middle..end);
-        let (small, large) = (Small::new(start..middle), Large::new(middle..end).into());
+    pub fn new(space: Space, capacity: Capacity, guards: usize) -> Self {
+        let [small, large] = space.areas();
+        space.prefer_huge_pages(large.clone());
+        let (small, large) = (Small::new(small), Large::new(large).into());
         let ledger = Ledger { in_use: 0, stocks: Stocks::new(guards) }.into();
         Self { space, capacity, ledger, small, large }
     }
@@ -81,32 +90,30 @@ impl Heap {
         }
         let mut ledger = lock(&self.ledger);
         let in_use = ledger.in_use;
-        if size > self.capacity - in_use {
-            return Err(self.out_of_memory(size, in_use, ""));
+        if size > self.capacity.bytes - in_use {
+            let Capacity { bytes, is_chosen } = self.capacity;
+            let cause = format!(
+                "out of memory: asked for {size} bytes, with {in_use} of {bytes} bytes in use"
+            );
+            let remark = if is_chosen { "" } else { ", which is all that this machine has" };
+            return Err(Error {
+                is_injected: is_chosen,
+                ..Error::new(ErrorKind::OutOfMemory, cause + remark)
+            });
         }
         let small = self.small.allocate(&self.space, &mut ledger.stocks, request);
         ledger.in_use += size;
         drop(ledger);
         let large = || {
-            let fragmented = || self.out_of_memory(size, in_use, ", and the rest is fragmented");
             let placed = lock(&self.large).allocate(&self.space, request);
             placed
-                .and_then(|block| block.ok_or_else(fragmented))
+                .and_then(|block| block.ok_or_else(no_addresses))
                 .inspect_err(|_| lock(&self.ledger).in_use -= size)
         };
         let block = small.map_or_else(large, Ok)?;
         // SAFETY: nobody else has the block yet.
         unsafe { block.poison(&self.space, is_overwritten) };
         Ok(block.start)
-    }
-
-    #[cold]
-    fn out_of_memory(&self, size: usize, in_use: usize, remark: &str) -> Error {
-        let capacity = self.capacity;
-        let cause = format!(
-            "out of memory: asked for {size} bytes, with {in_use} of {capacity} bytes in use{remark}"
-        );
-        Error::new(ErrorKind::OutOfMemory, cause)
     }
 
     /// Frees the allocation that starts at `address`, or returns `None` if none does.

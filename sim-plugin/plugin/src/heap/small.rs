@@ -157,6 +157,7 @@ impl Small {
                 return None;
             }
             let start = self.addresses.start + *slabs_used * SLAB_BYTES;
+            space.map(start..start + SLAB_BYTES).ok()?;
             // SAFETY: the slab is new.
             unsafe { space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full)) }
                 .ok()?;

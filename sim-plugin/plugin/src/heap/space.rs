@@ -1,16 +1,59 @@
 //! The address space under a heap, as kernels see it and as the program does.
+//!
+//! A heap has far more addresses than it uses. Usually the program maps them all at once. Under a limit
+//! on its address space it maps them only as the heap reaches them, so that the program's own data and
+//! its other devices keep the rest.
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use simrun_plugin_api::Result;
-use simrun_sim_channel::{Access, Command, Mapping, Protection, memory_file};
+use simrun_sim_channel::{Command, Protection};
+use simrun_sys::{Access, Mapping, PAGE, limits, lock, memory_file};
 
+use super::slab::SLAB_BYTES;
 use crate::cannot;
 use crate::process::DeviceProcess;
+
+/// The lengths of a heap's two areas. That for small allocations comes first.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub small: usize,
+    pub large: usize,
+}
+
+impl Layout {
+    /// Room for `capacity` bytes with their guards and rounding, and for freed blocks.
+    pub fn for_capacity(capacity: usize) -> Self {
+        Self {
+            small: ((2 * capacity).min(64 << 30) + (1 << 30)).next_multiple_of(SLAB_BYTES),
+            large: (capacity + capacity / 2 + (4 << 30)).next_multiple_of(1 << 30),
+        }
+    }
+
+    /// As much of that as fits in a file, and in a share of the address space of a device process,
+    /// which maps all of the file.
+    fn within_limits(self, share: (usize, usize)) -> Self {
+        let allowed = limits::share_of_address_space(self.len(), share).min(limits::file_size());
+        if allowed == self.len() {
+            return self;
+        }
+        let small = self.small.min(allowed / 8).max(1).next_multiple_of(SLAB_BYTES);
+        Self { small, large: allowed.saturating_sub(small).max(PAGE) }
+    }
+
+    fn len(self) -> usize {
+        self.small + self.large
+    }
+}
+
+/// The shares of a device process's address space for the device's own memory, and for the memory that
+/// all devices have in common. The checker, the threads' stacks and the libraries have the rest.
+const DEVICE_SHARE: (usize, usize) = (7, 16);
+const POOL_SHARE: (usize, usize) = (1, 16);
 
 /// Who opens and closes pages for kernels.
 enum Keeper {
@@ -23,10 +66,17 @@ enum Keeper {
 pub struct Space {
     /// Its addresses for kernels.
     addresses: Range<usize>,
-    /// The same bytes, for the program.
-    view: Mapping,
+    layout: Layout,
+    view: View,
     keeper: Keeper,
     _reservation: Option<Mapping>,
+}
+
+/// A space's bytes as the program finds them.
+struct View {
+    start: usize,
+    /// One mapping for all of it, or one for as much of each area as has been used.
+    parts: Mutex<Vec<Mapping>>,
 }
 
 /// The start of a part of the address space that Linux gives neither to programs nor to devices.
@@ -38,6 +88,25 @@ fn quiet_address(len: usize) -> usize {
     QUIET_END.fetch_add(len.next_multiple_of(1 << 30), Ordering::Relaxed)
 }
 
+impl View {
+    /// Maps a file, or else private zeros.
+    fn new(layout: Layout, file: Option<BorrowedFd<'_>>, access: Access) -> io::Result<Self> {
+        let hint = quiet_address(layout.len());
+        let map = |bytes: Range<usize>| match file {
+            Some(file) => Mapping::part_of(hint + bytes.start, file, bytes, access),
+            None => Mapping::private(hint + bytes.start, bytes.len(), access),
+        };
+        let parts = match limits::address_space() {
+            None => vec![map(0..layout.len())?],
+            Some(_) => vec![map(0..PAGE)?, map(layout.small..layout.small + PAGE)?],
+        };
+        if parts.get(1).is_some_and(|large| large.start() != parts[0].start() + layout.small) {
+            return Err(io::Error::other(format!("the addresses from {hint:#x} are taken")));
+        }
+        Ok(Self { start: parts[0].start(), parts: parts.into() })
+    }
+}
+
 impl Space {
     /// Whether an address lies where spaces are put. Cheaper than asking each.
     #[inline]
@@ -45,34 +114,46 @@ impl Space {
         (QUIET_START..QUIET_END.load(Ordering::Relaxed)).contains(&address)
     }
 
+    fn of_view(view: View, layout: Layout, keeper: Keeper) -> Self {
+        let addresses = view.start..view.start + layout.len();
+        Self { addresses, layout, view, keeper, _reservation: None }
+    }
+
     /// For kernels that run in this process.
-    pub fn private(len: usize) -> io::Result<Self> {
-        let view = Mapping::private(quiet_address(len), len, Access::None)?;
-        Ok(Self { addresses: view.range(), view, keeper: Keeper::ThisProcess, _reservation: None })
+    pub fn private(layout: Layout) -> io::Result<Self> {
+        Ok(Self::of_view(View::new(layout, None, Access::None)?, layout, Keeper::ThisProcess))
     }
 
     /// For memory with one address everywhere. Device processes map the file.
-    pub fn pool(len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = memory_file(c"simrun-pool", len)?;
-        let view = Mapping::shared(quiet_address(len), file.as_fd(), Access::Full)?;
-        Ok((Self { addresses: view.range(), view, keeper: Keeper::None, _reservation: None }, file))
+    pub fn pool(layout: Layout) -> io::Result<(Self, OwnedFd)> {
+        let layout = layout.within_limits(POOL_SHARE);
+        let file = memory_file(c"simrun-pool", layout.len())?;
+        let view = View::new(layout, Some(file.as_fd()), Access::Full)?;
+        Ok((Self::of_view(view, layout, Keeper::None), file))
     }
 
     /// For the device process that `start` starts, given the file and the address to map it at.
     pub fn remote(
-        len: usize,
+        layout: Layout,
         start: impl FnOnce(OwnedFd, usize) -> Result<Arc<DeviceProcess>>,
     ) -> Result<(Self, Arc<DeviceProcess>)> {
+        let layout = layout.within_limits(DEVICE_SHARE);
+        let hint = quiet_address(layout.len());
         let map = || {
-            let file = memory_file(c"simrun-arena", len)?;
-            let view = Mapping::shared(0, file.as_fd(), Access::Full)?;
-            // Holding the device's addresses here makes them fault here, and keeps them from others.
-            Ok((file, view, Mapping::private(quiet_address(len), len, Access::None)?))
+            let file = memory_file(c"simrun-arena", layout.len())?;
+            let view = View::new(layout, Some(file.as_fd()), Access::Full)?;
+            // Holding the device's addresses keeps them from others. They fault here either way.
+            let reserve = || Mapping::private(hint, layout.len(), Access::None);
+            Ok((file, view, limits::address_space().is_none().then(reserve).transpose()?))
         };
         let (file, view, reservation) = map().map_err(cannot(super::RESERVE))?;
-        let process = start(file, reservation.start())?;
-        let (addresses, keeper) = (reservation.range(), Keeper::Device(Arc::clone(&process)));
-        Ok((Self { addresses, view, keeper, _reservation: Some(reservation) }, process))
+        // A forked child starts devices of its own, and needs the room.
+        lock(&view.parts).iter().for_each(Mapping::keep_from_children);
+        let first = reservation.as_ref().map_or(hint, Mapping::start);
+        let process = start(file, first)?;
+        let (addresses, keeper) =
+            (first..first + layout.len(), Keeper::Device(Arc::clone(&process)));
+        Ok((Self { addresses, layout, view, keeper, _reservation: reservation }, process))
     }
 
     #[inline]
@@ -80,18 +161,47 @@ impl Space {
         &self.addresses
     }
 
+    /// The addresses of the area for small allocations, and of that for large ones.
+    pub fn areas(&self) -> [Range<usize>; 2] {
+        let middle = self.addresses.start + self.layout.small;
+        [self.addresses.start..middle, middle..self.addresses.end]
+    }
+
     /// Whether an address is one of its own, for kernels or in the program's view.
     #[inline]
     pub fn claims(&self, address: usize) -> bool {
         let len = self.addresses.end - self.addresses.start;
         address.wrapping_sub(self.addresses.start) < len
-            || address.wrapping_sub(self.view.start()) < len
+            || address.wrapping_sub(self.view.start) < len
     }
 
     /// Where the program finds the byte at a kernel's address.
     #[inline]
     pub fn view(&self, address: usize) -> *mut u8 {
-        (self.view.start() + (address - self.addresses.start)) as *mut u8
+        (self.view.start + (address - self.addresses.start)) as *mut u8
+    }
+
+    /// Calls `work` with the program's mapping of the area in which some pages lie.
+    fn with_part<T>(
+        &self,
+        pages: &Range<usize>,
+        work: impl FnOnce(&mut Mapping, Range<usize>) -> T,
+    ) -> T {
+        let (start, mut parts) = (self.view(pages.start).addr(), lock(&self.view.parts));
+        let index = parts.partition_point(|part| part.start() <= start) - 1;
+        work(&mut parts[index], start..start + pages.len())
+    }
+
+    /// Makes sure that the program has mapped some pages, which are about to be used for the first time.
+    pub fn map(&self, pages: Range<usize>) -> io::Result<()> {
+        self.with_part(&pages, |part, pages| {
+            let len = pages.end - part.start();
+            match self.keeper {
+                _ if len <= part.range().len() => Ok(()),
+                Keeper::ThisProcess => part.grow_private(len, Access::None),
+                Keeper::None | Keeper::Device(_) => part.grow_shared(len),
+            }
+        })
     }
 
     /// Changes what kernels can touch.
@@ -119,8 +229,7 @@ impl Space {
     /// # Safety
     /// The pages must be this space's, and not in use.
     pub unsafe fn discard(&self, pages: Range<usize>) {
-        let start = self.view(pages.start).addr();
         // SAFETY: the caller's promise.
-        unsafe { self.view.discard(start..start + pages.len()) };
+        self.with_part(&pages, |part, pages| unsafe { part.discard(pages) });
     }
 }

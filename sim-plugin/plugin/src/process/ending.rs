@@ -9,8 +9,9 @@ use std::{fmt, io};
 use simrun_sim_channel::{Channel, spawn};
 
 use super::monitor::{Plan, Report};
-use crate::fork::Lineage;
+use super::output::Output;
 use crate::lock;
+use simrun_sys::fork::Generation;
 
 /// How long a process that was asked to end has for writing out its files.
 const GRACE: Duration = Duration::from_secs(2);
@@ -26,7 +27,7 @@ pub enum Ending {
 impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::NotStarted(error) => io::Error::from_raw_os_error(error).fmt(f),
+            Self::NotStarted(error) => simrun_sys::limits::explain(io::Error::from_raw_os_error(error)).fmt(f),
             Self::Exited(status) => write!(f, "the device process exited with status {status}"),
             // The device's handler reports any other SIGSEGV, but needs some stack to run on.
             Self::Killed(libc::SIGSEGV) => f.write_str(
@@ -45,8 +46,9 @@ impl fmt::Display for Ending {
 }
 
 pub struct Life {
-    pub lineage: Lineage,
+    pub generation: Generation,
     channel: Arc<Channel>,
+    pub output: Arc<Output>,
     report: Report,
     over: AtomicBool,
     ending: Mutex<Option<Ending>>,
@@ -55,10 +57,17 @@ pub struct Life {
 
 impl Life {
     /// Starts the process from a thread that lives as long as it does, and closes the channel after it.
-    pub fn begin(plan: Plan, channel: Arc<Channel>) -> io::Result<Arc<Self>> {
+    pub fn begin(plan: Plan, channel: Arc<Channel>, output: Arc<Output>) -> io::Result<Arc<Self>> {
         let (report, over, ending, ended) = Default::default();
-        let life =
-            Arc::new(Self { lineage: Lineage::here(), channel, report, over, ending, ended });
+        let life = Arc::new(Self {
+            generation: Generation::current(),
+            channel,
+            output,
+            report,
+            over,
+            ending,
+            ended,
+        });
         let watched = Arc::clone(&life);
         spawn(c"simrun-watch", move || {
             let ending = plan.run(&watched.report);
@@ -68,6 +77,11 @@ impl Life {
             watched.channel.close();
         })?;
         Ok(life)
+    }
+
+    /// Has the output of a process that has answered copied for as long as it lives.
+    pub fn follow_output(&self) -> io::Result<()> {
+        self.output.follow(self.report.device())
     }
 
     #[inline]
@@ -95,5 +109,6 @@ impl Life {
         drop(self.ended.wait_timeout_while(lock(&self.ending), GRACE, |ending| ending.is_none()));
         self.report.kill_device();
         self.wait();
+        self.output.flush();
     }
 }

@@ -50,7 +50,8 @@ static DESTRUCTOR: extern "C" fn() = {
 extern "C" fn end_all() {
     // In a forked child the lock may be held for ever. The processes die with their program anyway.
     let Ok(lives) = LIVES.try_lock() else { return };
-    let ours = || lives.iter().filter_map(Weak::upgrade).filter(|life| !life.lineage.has_forked());
+    let ours =
+        || lives.iter().filter_map(Weak::upgrade).filter(|life| !life.generation.has_forked());
     EXITING_THREAD.store(rustix::thread::gettid().as_raw_pid(), Ordering::Release);
     ours().for_each(|life| life.ask_to_end());
     ours().for_each(|life| life.ensure_end());

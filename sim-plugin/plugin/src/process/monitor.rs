@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use simrun_sim_channel::{Access, Mapping, descriptor};
@@ -30,8 +30,9 @@ pub struct Plan {
     executable: CString,
     addresses: [CString; 2],
     environment: Vec<CString>,
-    /// The channel, the arena and the pool. They stay open until the device has answered or ended.
-    files: [c_int; 3],
+    /// What is to be its descriptors from 1 on: standard output and error, the channel, the arena and
+    /// the pool. They stay open until the device has answered or ended.
+    files: [c_int; 5],
     processors: Option<CpuSet>,
 }
 
@@ -40,11 +41,21 @@ pub struct Plan {
 pub struct Report {
     /// The device's process id while it exists.
     device: AtomicI32,
+    is_known: AtomicBool,
     error: AtomicI32,
     status: AtomicI32,
 }
 
 impl Report {
+    /// The id of a device process that has answered, or 0 if it has ended since.
+    pub fn device(&self) -> u32 {
+        // The device can answer before `posix_spawn` has returned to the monitor.
+        while !self.is_known.load(SeqCst) {
+            std::thread::yield_now();
+        }
+        self.device.load(SeqCst) as u32
+    }
+
     pub fn kill_device(&self) {
         if let Some(device) = rustix::process::Pid::from_raw(self.device.load(SeqCst)) {
             let _ = rustix::process::kill_process(device, rustix::process::Signal::KILL);
@@ -63,10 +74,8 @@ fn c_string(text: impl Into<OsString>) -> CString {
 }
 
 impl Plan {
-    pub fn new(executable: &Path, files: [BorrowedFd<'_>; 3], addresses: [usize; 2]) -> Self {
-        // What is preloaded into the program, such as an offload runtime, is the host's.
-        let variables =
-            std::env::vars_os().filter(|(name, _)| name != "LD_PRELOAD" && name != "LD_AUDIT");
+    pub fn new(executable: &Path, files: [BorrowedFd<'_>; 5], addresses: [usize; 2]) -> Self {
+        let variables = simrun_sys::environment::for_helper_process().into_iter();
         let processors = bound_processors().map(|processors| {
             let mut set = CpuSet::new();
             processors.into_iter().filter(|it| *it < CpuSet::MAX_CPU).for_each(|it| set.set(it));
@@ -87,7 +96,8 @@ impl Plan {
     /// Runs the process to its end. The calling thread must have the program's signals blocked, and the
     /// two processes inherit that: Ctrl-C and the like are for the program to act on.
     pub fn run(&self, report: &Report) -> Ending {
-        let not_started = |error: io::Error| Ending::NotStarted(error.raw_os_error().unwrap_or(0));
+        let not_started =
+            |error: io::Error| Ending::NotStarted(error.raw_os_error().unwrap_or(libc::ENOMEM));
         let stack = match Mapping::private(0, STACK_BYTES, Access::Full) {
             Ok(stack) => stack,
             Err(error) => return not_started(error),
@@ -109,6 +119,7 @@ impl Plan {
         };
         let clones = rustix::process::WaitOptions::from_bits_retain(libc::__WCLONE as u32);
         let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(id), clones));
+        report.is_known.store(true, SeqCst);
         report.device.store(0, SeqCst);
         match (report.error.load(SeqCst), report.status.load(SeqCst)) {
             (0, status) if libc::WIFEXITED(status) => Ending::Exited(libc::WEXITSTATUS(status)),
@@ -128,7 +139,7 @@ extern "C" fn monitor(job: *mut c_void) -> c_int {
         }
         libc::prctl(libc::PR_SET_NAME, c"simrun-monitor".as_ptr());
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        for (file, number) in plan.files.into_iter().zip(descriptor::CHANNEL..) {
+        for (file, number) in plan.files.into_iter().zip(libc::STDOUT_FILENO..) {
             libc::dup2(file, number);
         }
         close_from(descriptor::POOL + 1);
@@ -152,6 +163,7 @@ extern "C" fn monitor(job: *mut c_void) -> c_int {
         report.error.store(error, SeqCst);
         if error == 0 {
             report.device.store(device, SeqCst);
+            report.is_known.store(true, SeqCst);
             close_from(0);
             let mut status = 0;
             libc::syscall(libc::SYS_wait4, device, &raw mut status, 0, 0usize);

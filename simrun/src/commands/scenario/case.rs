@@ -4,16 +4,16 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use simrun_findings::Report;
+
 use simrun_scenario::{Code, Error, Output, Program, Scenario};
 use simrun_sim_config::{Recording, Schedule};
 
 use super::build;
 use super::judge::Verdict;
 use crate::builder::Builder;
-use crate::environment::{DECISIVE_VARIABLES, DeviceOptions};
-use crate::observed::Observed;
+use crate::environment::DeviceOptions;
 use crate::process::{self, Capture};
+use crate::run::Run;
 use crate::runtime::Runtime;
 
 /// A scenario that has a program to run.
@@ -56,28 +56,16 @@ impl Case {
             Code::Command(name) => name.into(),
         };
         let mut command = Command::new(executable);
-        for name in DECISIVE_VARIABLES {
-            command.env_remove(name);
-        }
-        command
-            .args(&program.args)
-            .current_dir(directory)
-            .envs(DeviceOptions::default().variables_over(Some(scenario), runtime)?);
-        if self.needs_events() {
-            command.env(simrun_events::VARIABLE, scratch.path());
-        }
-        let report = scratch.path().join("report.json");
-        if scenario.expect.findings.is_some() {
-            command.env(simrun_findings::REPORT_VARIABLE, &report);
-        }
+        command.args(&program.args).current_dir(directory);
+        let run =
+            Run::new(command, &DeviceOptions::default().variables_over(Some(scenario), runtime)?)?;
+        let run = if self.needs_events() { run.with_events()? } else { run };
         let capture =
             |texts: &Output| Capture::watching(&[&*texts.contains, &texts.lacks].concat());
         let captures = [&scenario.expect.stdout, &scenario.expect.stderr].map(capture);
-        let limit = program.timeout.unwrap_or(process::DEFAULT_TIMEOUT);
-        let run = process::watch_into(&mut command, limit, captures)?;
-        // A run with nothing to report writes no file.
-        let report = if report.exists() { Report::read(&report)? } else { Report::default() };
-        Verdict::of(self, run, &Observed::read(scratch.path())?, &report.findings)
+        let outcome = run.capture(program.timeout.unwrap_or(process::DEFAULT_TIMEOUT), captures)?;
+        outcome.ensure_tested()?;
+        Verdict::of(self, outcome)
     }
 
     fn needs_events(&self) -> bool {

@@ -3,19 +3,22 @@
 use std::path::Path;
 
 use anyhow::Result;
-use simrun_findings::Finding;
+use simrun_events::tally::Count;
+use simrun_findings::{EXIT_STATUS, Finding};
 use simrun_scenario::{Exit, describe_fault};
 use simrun_sim_config::{Effect, Fault};
 
 use super::case::Case;
 use super::events;
-use crate::findings;
-use crate::observed::Observed;
+
 use crate::process::{Capture, Ending, Finished};
+use crate::run::{NO_DEVICE, Outcome};
 use crate::text::{BAD, GOOD, printable};
 
 pub struct Verdict {
     pub run: Finished,
+    /// What the heading adds about a run that did not offload.
+    pub remark: Option<&'static str>,
     checks: Vec<Check>,
 }
 
@@ -26,10 +29,19 @@ pub struct Check {
 }
 
 impl Verdict {
-    pub fn of(case: &Case, run: Finished, observed: &Observed, found: &[Finding]) -> Result<Self> {
+    pub fn of(case: &Case, outcome: Outcome) -> Result<Self> {
         let (expect, faults) = (&case.scenario.expect, &case.scenario.sim.faults);
+        let (run, observed) = (&outcome.finished, &outcome.observed()?);
         let strikes = observed.strikes()?;
         let mut exit = check_exit(expect.exit, run.ending);
+        // As under `simrun exec`, a finding in any process stands for the status that a script swallowed.
+        let expects_finding = expect.exit == Exit::Status(EXIT_STATUS as u8);
+        if expects_finding
+            && outcome.has(Count::Findings)
+            && !matches!(run.ending, Ending::TimedOut(_))
+        {
+            exit.actual = None;
+        }
         let is_hang = |fault: &Fault| matches!(fault.effect, Effect::Hang(_));
         for (_, call) in
             strikes.iter().filter(|(fault, _)| faults.get(**fault).is_some_and(is_hang))
@@ -46,20 +58,29 @@ impl Verdict {
                 actual: capture.saw(text).then(|| format!("{name} contains it; see below")),
             }));
         }
-        checks.extend(expect.findings.as_ref().map(|expected| check_findings(expected, found)));
+        let is_unexpected = outcome.has(Count::Findings) && !expects_finding;
+        let expected = expect.findings.as_deref().or(is_unexpected.then_some(&[]));
+        checks.extend(expected.map(|expected| check_findings(expected, &outcome)));
+        if outcome.has(Count::Panics) {
+            checks.push(Check {
+                expected: "no bug in Simrun".into(),
+                actual: Some("the runtime panicked".into()),
+            });
+        }
         checks.extend(events::checks(expect, observed)?);
         for (position, fault) in faults.iter().enumerate().filter(|(_, fault)| !fault.optional) {
             const NEVER: &str = "it never did; if that is fine, add `optional = true`";
             checks.push(Check {
                 expected: format!("the fault {} fires", describe_fault(fault)),
-                actual: (!strikes.contains_key(&position)).then(|| NEVER.into()),
+                actual: (!outcome.has_fired(position)).then(|| NEVER.into()),
             });
         }
         if let Some(recording) = &case.recording {
             let actual = observed.departure(recording)?;
             checks.push(Check { expected: "the run follows its recording".into(), actual });
         }
-        Ok(Self { run, checks })
+        let has_met_device = outcome.has(Count::DeviceUsers) || !strikes.is_empty();
+        Ok(Self { remark: (!has_met_device).then_some(NO_DEVICE), run: outcome.finished, checks })
     }
 
     pub fn holds(&self) -> bool {
@@ -69,7 +90,8 @@ impl Verdict {
     pub fn heading(&self, name: &str, description: Option<&str>) -> String {
         let (style, word) = if self.holds() { (GOOD, "PASS") } else { (BAD, "FAIL") };
         let description = description.map(|text| format!(": {}", printable(text.trim())));
-        format!("{style}{word}{style:#} {name}{}\n", description.unwrap_or_default())
+        let remark = self.remark.map(|remark| format!(" ({remark})")).unwrap_or_default();
+        format!("{style}{word}{style:#} {name}{remark}{}\n", description.unwrap_or_default())
     }
 
     /// Each expectation, and what happened instead of those that failed.
@@ -103,7 +125,8 @@ fn check_exit(expected: Exit, ending: Ending) -> Check {
     Check { expected: expected.to_string(), actual: (!holds).then(|| ending.to_string()) }
 }
 
-fn check_findings(expected: &[simrun_scenario::Finding], found: &[Finding]) -> Check {
+fn check_findings(expected: &[simrun_scenario::Finding], outcome: &Outcome) -> Check {
+    let found = &outcome.findings;
     let is = |found: &Finding, expected: &simrun_scenario::Finding| {
         let is_at = |(file, line): &(_, u32)| {
             found.line == Some(*line)
@@ -112,14 +135,23 @@ fn check_findings(expected: &[simrun_scenario::Finding], found: &[Finding]) -> C
         found.kind == expected.kind && expected.place.as_ref().is_none_or(is_at)
     };
     let holds = expected.iter().all(|expected| found.iter().any(|found| is(found, expected)))
-        && found.iter().all(|found| expected.iter().any(|expected| is(found, expected)));
+        && found.iter().all(|found| expected.iter().any(|expected| is(found, expected)))
+        && found.is_empty() != outcome.has(Count::Findings);
     let list = |names: Vec<String>| match names.is_empty() {
         true => "no finding".to_owned(),
         false => format!("findings: {}", names.join(", ")),
     };
     Check {
         expected: list(expected.iter().map(ToString::to_string).collect()),
-        actual: (!holds).then(|| list(found.iter().map(findings::describe).collect())),
+        actual: (!holds).then(|| {
+            list(
+                outcome
+                    .has(Count::Findings)
+                    .then(|| outcome.describe_findings())
+                    .into_iter()
+                    .collect(),
+            )
+        }),
     }
 }
 

@@ -41,7 +41,8 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let Some(cases) = load_all(&options.paths)? else { return Ok(ExitCode::from(BAD_INPUT)) };
-    let mut junit = options.junit.as_deref().map(Junit::new).transpose()?;
+    let inputs: Vec<_> = cases.iter().map(|case| &*case.path).collect();
+    let mut junit = options.junit.as_deref().map(|path| Junit::new(path, &inputs)).transpose()?;
     let runtime = Runtime::unpack()?;
     let compiles = cases.iter().any(|case| matches!(case.program.code, Code::Source(_)));
     let builder = compiles.then(|| Builder::new(&runtime)).transpose()?;
@@ -58,7 +59,13 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         let name = printable(&case.path.to_string_lossy());
         if let Some(junit) = &mut junit {
             let output = result.as_ref().ok().map(|verdict| &verdict.run);
-            junit.add(&name, junit_status(&result), time, output);
+            junit.add(
+                &name,
+                junit_status(&result),
+                time,
+                output,
+                result.as_ref().ok().and_then(|verdict| verdict.remark),
+            );
         }
         match result {
             Ok(verdict) => {

@@ -4,17 +4,15 @@ use std::collections::{HashMap, HashSet};
 
 use anstyle::Style;
 use anyhow::Result;
+use simrun_events::tally::Count;
 use simrun_events::{Directive, Event};
 
 use crate::observed::Observed;
-use crate::process::{Ending, Finished};
+use crate::run::{Outcome, Verdict};
 use crate::text::{BAD, GOOD, NEUTRAL};
 
 /// How a shell reports that its child died of SIGILL, SIGABRT, SIGBUS, SIGFPE or SIGSEGV.
 const CRASH_STATUSES: [i32; 5] = [132, 134, 135, 136, 139];
-
-/// What the runtime says of its own crashes, which it turns into an exit status.
-const CRASH_MESSAGES: [&str; 2] = ["the runtime panicked", "the plugin panicked"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
@@ -29,20 +27,18 @@ pub enum Class {
 }
 
 impl Class {
-    pub fn of(run: &Finished, clean: Ending, same_output: bool) -> Self {
-        let errors = run.stderr.text();
-        match run.ending {
-            Ending::TimedOut(_) => Self::Hang,
-            Ending::Killed(_) => Self::Crash,
-            _ if CRASH_MESSAGES.iter().any(|message| errors.contains(message)) => Self::Crash,
-            Ending::Exited(status) if status == simrun_findings::EXIT_STATUS => Self::Crash,
-            Ending::Exited(1..) if errors.contains("simrun: error:") => Self::Stopped,
-            ending if ending == clean && same_output => Self::Handled,
-            Ending::Exited(status) if CRASH_STATUSES.contains(&status) => Self::Crash,
-            Ending::Exited(1..) if run.ending != clean && !errors.trim().is_empty() => {
-                Self::Stopped
-            }
-            Ending::Exited(_) => Self::Wrong,
+    pub fn of(run: &Outcome, same_output: bool) -> Self {
+        let has_said_why = !run.finished.stderr.text().trim().is_empty();
+        match run.verdict() {
+            Verdict::TimedOut => Self::Hang,
+            Verdict::Findings | Verdict::Crashed | Verdict::Untested(_) => Self::Crash,
+            Verdict::Stopped => Self::Stopped,
+            Verdict::Passed if same_output => Self::Handled,
+            Verdict::Failed(status) if CRASH_STATUSES.contains(&status) => Self::Crash,
+            // The runtime took the fault upon itself, so the program has failed on a wrong result.
+            Verdict::Failed(_) if run.has(Count::Fallbacks) => Self::Wrong,
+            Verdict::Failed(_) if has_said_why => Self::Stopped,
+            Verdict::Passed | Verdict::Failed(_) => Self::Wrong,
         }
     }
 

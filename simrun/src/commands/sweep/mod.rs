@@ -11,12 +11,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anstream::{print, println};
 use anyhow::{Result, bail, ensure};
+use simrun_events::tally::Count;
 use simrun_scenario::describe_fault;
 use simrun_sim_config::{Config, Fault, Op, When};
 
-use super::trial::{self, Run, Trial};
+use super::trial::{self, Attempt, Trial};
 use crate::parallel;
 use crate::process::Ending;
+use crate::run::Verdict;
 use crate::text::{self, counted, printable};
 use class::{Class, leaked_bytes};
 use plan::Plan;
@@ -38,7 +40,7 @@ pub struct Options {
 
 struct Sweep<'a> {
     trial: Trial<'a>,
-    clean: Run,
+    clean: Attempt,
     leaked_when_clean: usize,
     /// Whether a second clean run has printed the same.
     is_steady: AtomicBool,
@@ -47,22 +49,27 @@ struct Sweep<'a> {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let mut trial = Trial::new(&options.trial)?;
     let clean = trial.first_run(&Config { census: true, ..trial.sim.clone() })?;
-    let (ending, said) = (clean.finished.ending, clean.finished.quoted());
+    let (ending, said) = (clean.outcome.finished.ending, clean.outcome.finished.quoted());
+    let failure = if clean.outcome.has(Count::Findings) {
+        clean.outcome.describe_findings()
+    } else {
+        ending.to_string()
+    };
     ensure!(
-        Class::of(&clean.finished, ending, true) == Class::Handled,
-        "the program fails with no fault added ({ending})\n{}",
+        clean.outcome.verdict() == Verdict::Passed,
+        "the program fails with no fault added ({failure})\n{}",
         said.trim_end()
     );
-    let census = clean.observed()?;
+    trial.ensure_worth_repeating(&clean.outcome)?;
+    let census = clean.outcome.observed()?;
     let plan = Plan::of(&census, if options.all { NonZeroUsize::MAX } else { options.per_site })?;
     let (operations, sites) =
         (counted(plan.operations, "operation"), counted(plan.sites, "call site"));
+    ensure!(
+        plan.operations > 0,
+        "the program used no virtual device, and only those can be made to fail"
+    );
     println!("The clean run made {operations} at {sites}, and ended with {ending}.");
-    if plan.operations == 0 {
-        anstream::eprintln!(
-            "simrun: warning: the program used no virtual device, so nothing was tested"
-        );
-    }
     let faults = options.trial.shard.select(plan.faults);
     let leaked_when_clean = leaked_bytes(&census)?;
     let sweep = Sweep { trial, clean, leaked_when_clean, is_steady: AtomicBool::new(false) };
@@ -91,13 +98,15 @@ impl Sweep<'_> {
         sim.faults.push(fault.clone());
         sim.check()?;
         let run = trial.run(&sim, &trial.env)?;
-        let observed = run.observed()?;
+        let (outcome, observed) = (&run.outcome, run.outcome.observed()?);
         let struck = observed.strikes()?.remove(&trial.sim.faults.len());
         let difference = trial.difference(clean, &run)?;
         // Memory that could not be freed is the fault's doing.
         let leaked = if fault.op == Op::Free { 0 } else { leaked_bytes(&observed)? };
-        let class = match Class::of(&run.finished, clean.finished.ending, difference.is_none()) {
-            Class::Wrong => self.check_steady().map(|()| Class::Wrong)?,
+        let class = match Class::of(outcome, difference.is_none()) {
+            Class::Wrong if outcome.verdict() == Verdict::Passed => {
+                self.check_steady().map(|()| Class::Wrong)?
+            }
             class if class.is_bad() => class,
             _ if leaked > self.leaked_when_clean => Class::Leak,
             _ if struck.is_none() => Class::NotReached,
@@ -116,19 +125,27 @@ impl Sweep<'_> {
         if !class.is_bad() {
             return Ok((class, report));
         }
+        if class == Class::Wrong
+            && outcome.verdict() != Verdict::Passed
+            && outcome.has(Count::Fallbacks)
+        {
+            writeln!(report, "  the host took over, and the program then failed")?;
+        }
         match &difference {
+            _ if outcome.has(Count::Findings) => {
+                writeln!(report, "  {}", outcome.describe_findings())?
+            }
             Some(difference) if class == Class::Wrong => write!(report, "{difference}")?,
             _ if class == Class::Leak => {
                 writeln!(report, "  the runtime left {leaked} bytes on a device")?
             }
-            _ => writeln!(report, "  {}", run.finished.ending)?,
+            _ => writeln!(report, "  {}", outcome.finished.ending)?,
         }
-        let words = ["exec".into()].into_iter().chain(trial.options.devices.words());
-        let command = trial.command_line(words.chain(["--fault".into(), describe_fault(fault)]));
-        writeln!(report, "{}  reproduce: {}", run.finished.quoted(), printable(&command))?;
+        let command =
+            trial.command_line(trial.exec_words().chain(["--fault".into(), describe_fault(fault)]));
+        writeln!(report, "{}  reproduce: {}", outcome.finished.quoted(), printable(&command))?;
         if let Some(folder) = &trial.options.save {
-            let scenario =
-                trial.scenario(&title, (&sim, &trial.env), clean, difference.as_ref())?;
+            let scenario = trial.scenario(&title, (&sim, &trial.env), difference.as_ref())?;
             let note = "# If the program should stop here instead, expect `exit = \"failure\"`.";
             let keys = describe_fault(fault).replace(",effect=fail", "").replace("op=", "");
             let stem =
@@ -144,7 +161,7 @@ impl Sweep<'_> {
         if !self.is_steady.load(Relaxed) {
             let again = self.trial.run(&self.trial.sim, &self.trial.env)?;
             if let (Ending::Exited(_), Some(difference)) =
-                (again.finished.ending, self.trial.difference(&self.clean, &again)?)
+                (again.outcome.finished.ending, self.trial.difference(&self.clean, &again)?)
             {
                 bail!(
                     "two clean runs print different lines; leave them out with --ignore REGEX\n{}",

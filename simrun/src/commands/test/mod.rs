@@ -5,19 +5,21 @@ mod options;
 mod outcome;
 mod runner;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use anstream::{print, println};
-use anyhow::Result;
+use anyhow::{Result, bail};
 use quick_junit::{NonSuccessKind, TestCaseStatus};
 
 use super::junit::Junit;
 use super::walk;
 use crate::builder::Source;
-use crate::parallel;
+use crate::run::NO_DEVICE;
 use crate::runtime::Runtime;
-use crate::text::{self, counted};
+use crate::text::{self, NEUTRAL, counted};
+use crate::{BAD_INPUT, environment, parallel};
 pub use options::Options;
 use outcome::{Kind, Outcome};
 use runner::Runner;
@@ -28,25 +30,48 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let runtime = Runtime::unpack()?;
     let runner = Runner::new(options, &tests, &runtime)?;
     let tests = options.shard.select(tests);
-    let mut junit = options.junit.as_deref().map(Junit::new).transpose()?;
+    let mut junit = {
+        let inputs: Vec<_> = paths.iter().map(|path| &**path).collect();
+        options.junit.as_deref().map(|path| Junit::new(path, &inputs)).transpose()?
+    };
 
     let progress = text::progress(tests.len(), "tests")?;
     let start = Instant::now();
-    let mut kinds = Vec::new();
+    let (mut kinds, mut host_only, mut fired) = (Vec::new(), 0, BTreeSet::new());
     let work = |test: &Source| runner.run(test).inspect(|_| progress.inc(1));
     let jobs = options.jobs.unwrap_or_else(parallel::default_jobs);
     parallel::in_order(&tests, jobs, work, |test, outcome| {
         let name = text::printable(&test.path().to_string_lossy());
         progress.suspend(|| print!("{}", describe(&name, &outcome)));
         if let Some(junit) = &mut junit {
-            junit.add(&name, junit_status(&outcome), outcome.time, Some(&outcome.last_step));
+            junit.add(
+                &name,
+                junit_status(&outcome),
+                outcome.time,
+                Some(&outcome.last_step),
+                outcome.is_host_only.then_some(NO_DEVICE),
+            );
         }
         kinds.push(outcome.kind);
+        host_only += usize::from(outcome.is_host_only);
+        fired.extend(outcome.fired);
     })?;
     drop(progress);
 
-    println!("\n{}", summary(&kinds));
+    println!("\n{}", summary(&kinds, host_only));
     junit.map_or(Ok(()), |junit| junit.write(start.elapsed()))?;
+    let unfired = options.devices.unfired_faults(&runner.variables, |at| fired.contains(&at))?;
+    match environment::describe_unfired(&unfired) {
+        _ if unfired.is_empty() => {}
+        // It may have struck a test of another shard.
+        complaint if tests.len() < paths.len() => {
+            text::warn(format_args!("in this shard, {complaint}"))
+        }
+        complaint => bail!(complaint),
+    }
+    if kinds.contains(&Kind::Untested) {
+        return Ok(ExitCode::from(BAD_INPUT));
+    }
     Ok(ExitCode::from(u8::from(kinds.iter().any(|kind| kind.is_bad()))))
 }
 
@@ -55,17 +80,24 @@ fn describe(name: &str, outcome: &Outcome) -> String {
     let heading = format!("{style}{label:<15}{style:#} {name}");
     if outcome.kind.is_bad() {
         format!("{heading} ({})\n{}", outcome.reason, outcome.last_step.quoted())
+    } else if outcome.is_host_only {
+        format!("{heading} {NEUTRAL}({NO_DEVICE}){NEUTRAL:#}\n")
     } else {
         heading + "\n"
     }
 }
 
-fn summary(kinds: &[Kind]) -> String {
+fn summary(kinds: &[Kind], host_only: usize) -> String {
     let count_of = |kind| kinds.iter().filter(|other| **other == kind).count();
     let parts: Vec<String> = Kind::ALL
         .into_iter()
         .filter(|kind| *kind == Kind::Passed || count_of(*kind) > 0)
-        .map(|kind| format!("{} {}", count_of(kind), kind.past_tense()))
+        .map(|kind| match kind {
+            Kind::Passed if host_only > 0 => {
+                format!("{} passed ({host_only} {NO_DEVICE})", count_of(kind))
+            }
+            _ => format!("{} {}", count_of(kind), kind.past_tense()),
+        })
         .collect();
     format!("{}: {}", counted(kinds.len(), "test"), parts.join(", "))
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::builder::Flags;
 use crate::commands::options::{Shard, parse_timeout};
 use crate::environment::DeviceOptions;
+use crate::findings::SuppressOption;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,6 +46,8 @@ pub struct Options {
     /// Keep each test's executable, as DIR/TEST/main
     #[arg(long, value_name = "DIR")]
     pub keep: Option<PathBuf>,
+    #[command(flatten)]
+    pub suppress: SuppressOption,
     #[command(flatten)]
     pub devices: DeviceOptions,
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anstyle::Style;
 
 use crate::process::{Ending, Finished};
+use crate::run::Verdict;
 use crate::text::{BAD, GOOD, NEUTRAL};
 
 /// The exit status by which a test says that it does not apply, as in Automake and Meson.
@@ -18,6 +19,10 @@ pub struct Outcome {
     pub last_step: Finished,
     /// The time for both.
     pub time: Duration,
+    /// Whether it passed without using any device.
+    pub is_host_only: bool,
+    /// The positions of the faults that struck it.
+    pub fired: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +30,7 @@ pub enum Kind {
     Passed,
     Failed,
     Finding,
+    Untested,
     Crashed,
     TimedOut,
     CompileError,
@@ -33,10 +39,11 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Passed,
         Self::Failed,
         Self::Finding,
+        Self::Untested,
         Self::Crashed,
         Self::TimedOut,
         Self::CompileError,
@@ -44,13 +51,15 @@ impl Kind {
         Self::Skipped,
     ];
 
-    pub fn of_run(ending: Ending) -> Self {
-        match ending {
-            Ending::Exited(0) => Self::Passed,
-            Ending::Exited(SKIP_STATUS) => Self::Skipped,
-            Ending::Exited(_) => Self::Failed,
-            Ending::Killed(_) => Self::Crashed,
-            Ending::TimedOut(_) => Self::TimedOut,
+    pub fn of_run(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Passed => Self::Passed,
+            Verdict::Failed(SKIP_STATUS) => Self::Skipped,
+            Verdict::Failed(_) | Verdict::Stopped => Self::Failed,
+            Verdict::Findings => Self::Finding,
+            Verdict::Untested(_) => Self::Untested,
+            Verdict::Crashed => Self::Crashed,
+            Verdict::TimedOut => Self::TimedOut,
         }
     }
 
@@ -86,6 +95,7 @@ impl Kind {
             Self::Passed => ("PASS", "passed"),
             Self::Failed => ("FAIL", "failed"),
             Self::Finding => ("FINDING", "had findings"),
+            Self::Untested => ("UNTESTED", "could not be tested"),
             Self::Crashed => ("CRASH", "crashed"),
             Self::TimedOut => ("TIMEOUT", "timed out"),
             Self::CompileError => ("COMPILE-ERROR", "did not compile"),

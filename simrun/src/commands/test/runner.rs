@@ -6,22 +6,23 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use simrun_events::tally::Count;
 
 use super::outcome::{Kind, Outcome};
 use super::{Options, openmp_vv};
 use crate::builder::{self, Builder, Job, Source};
-use crate::environment::Variables;
-use crate::findings;
-use crate::process::{self, Finished};
+use crate::environment::{self, OFFLOAD_VARIABLE, Variables};
+use crate::findings::SuppressionFile;
+use crate::process;
+use crate::run::{Run, Verdict};
 use crate::runtime::Runtime;
-
-/// A test's report, in its scratch folder.
-const REPORT: &str = "simrun-report.json";
 
 pub struct Runner<'a> {
     options: &'a Options,
     builder: Builder<'a>,
-    variables: Variables,
+    pub variables: Variables,
+    fault_count: usize,
+    _suppressions: Option<SuppressionFile>,
     /// The deepest folder that holds every test. Below it, no two have the same path.
     common_folder: PathBuf,
 }
@@ -30,7 +31,9 @@ impl<'a> Runner<'a> {
     pub fn new(options: &'a Options, tests: &[Source], runtime: &'a Runtime) -> Result<Self> {
         let mut variables = options.devices.variables(runtime)?;
         // A test that fell back to the host would pass without testing anything.
-        variables.entry("OMP_TARGET_OFFLOAD".into()).or_insert("mandatory".into());
+        variables.entry(OFFLOAD_VARIABLE.into()).or_insert("mandatory".into());
+        let _suppressions = options.suppress.open(&mut variables)?;
+        let fault_count = environment::sim_of(&variables)?.faults.len();
         let paths = tests.iter().map(real_path).collect::<Result<Vec<_>>>()?;
         let common_folder = paths
             .iter()
@@ -39,14 +42,27 @@ impl<'a> Runner<'a> {
             .find(|folder| paths.iter().all(|path| path.starts_with(folder)))
             .unwrap_or(Path::new("/"))
             .to_owned();
-        Ok(Self { options, builder: Builder::new(runtime)?, variables, common_folder })
+        Ok(Self {
+            options,
+            builder: Builder::new(runtime)?,
+            variables,
+            fault_count,
+            _suppressions,
+            common_folder,
+        })
     }
 
     /// Whatever the test does is in the outcome. An error means that no test can run.
     pub fn run(&self, test: &Source) -> Result<Outcome> {
         let start = Instant::now();
-        let outcome =
-            |kind, reason, last_step| Outcome { kind, reason, last_step, time: start.elapsed() };
+        let outcome = |kind, reason, last_step| Outcome {
+            kind,
+            reason,
+            last_step,
+            time: start.elapsed(),
+            is_host_only: false,
+            fired: Vec::new(),
+        };
         let path = real_path(test)?;
         let scratch = process::scratch_folder()?;
         let output = self.output_folder(&path, scratch.path())?;
@@ -65,23 +81,33 @@ impl<'a> Runner<'a> {
                 build,
             ));
         }
-        let run = match self.execute(&path, &output, scratch.path()) {
-            Ok(run) => run,
-            Err(cause) => {
-                process::interrupt::check()?;
-                let reason =
-                    format!("cannot run ./{}: {}", builder::EXECUTABLE, cause.root_cause());
-                return Ok(outcome(Kind::CompileError, reason, build));
-            }
-        };
-        if let Some(found) = findings::summary(&scratch.path().join(REPORT)) {
-            return Ok(outcome(Kind::Finding, found, run));
+        let executable = output.join(builder::EXECUTABLE);
+        if let Err(cause) = rustix::fs::access(&executable, rustix::fs::Access::EXEC_OK) {
+            let reason =
+                format!("cannot run ./{}: {}", builder::EXECUTABLE, std::io::Error::from(cause));
+            return Ok(outcome(Kind::CompileError, reason, build));
         }
-        let by_status = Kind::of_run(run.ending);
-        Ok(match openmp_vv::printed_verdict(&run).filter(|printed| *printed != by_status) {
-            Some(kind) => outcome(kind, format!("it says that it {}", kind.past_tense()), run),
-            None => outcome(by_status, run.ending.to_string(), run),
-        })
+        let mut command = Command::new(executable);
+        command.current_dir(&output).env("TMPDIR", scratch.path());
+        let mut variables = self.variables.clone();
+        variables
+            .extend(openmp_vv::variables(&path).into_iter().map(|(name, it)| (name, it.into())));
+        let limit = self.options.timeout.unwrap_or(process::DEFAULT_TIMEOUT);
+        let run = Run::new(command, &variables)?
+            .not_requiring_offload()
+            .capture(limit, Default::default())?;
+        let by_status = Kind::of_run(run.verdict());
+        let (kind, reason) = match (run.verdict(), openmp_vv::printed_verdict(&run.finished)) {
+            (Verdict::Findings, _) => (by_status, run.describe_findings()),
+            (Verdict::Untested(obstacle), _) => (by_status, obstacle.to_string()),
+            (Verdict::Passed | Verdict::Failed(_), Some(kind)) if kind != by_status => {
+                (kind, format!("it says that it {}", kind.past_tense()))
+            }
+            _ => (by_status, run.finished.ending.to_string()),
+        };
+        let is_host_only = kind == Kind::Passed && !run.has(Count::DeviceUsers);
+        let fired = (0..self.fault_count).filter(|at| run.has_fired(*at)).collect();
+        Ok(Outcome { is_host_only, fired, ..outcome(kind, reason, run.finished) })
     }
 
     fn output_folder(&self, test: &Path, scratch: &Path) -> Result<PathBuf> {
@@ -93,14 +119,6 @@ impl<'a> Runner<'a> {
         // An earlier run's executable must not stand in for one that this build fails to write.
         _ = fs::remove_file(folder.join(builder::EXECUTABLE));
         Ok(folder)
-    }
-
-    fn execute(&self, test: &Path, output: &Path, scratch: &Path) -> Result<Finished> {
-        let mut command = Command::new(output.join(builder::EXECUTABLE));
-        command.current_dir(output).env("TMPDIR", scratch).envs(&self.variables);
-        command.env(simrun_findings::REPORT_VARIABLE, scratch.join(REPORT));
-        command.envs(openmp_vv::variables(test));
-        process::watch(&mut command, self.options.timeout.unwrap_or(process::DEFAULT_TIMEOUT))
     }
 }
 

@@ -9,17 +9,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
+use simrun_findings::SUPPRESS_VARIABLE;
 use simrun_scenario::Draft;
 use simrun_sim_config::Config;
-use tempfile::TempDir;
 
 use super::options::{Shard, parse_timeout};
 use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, PLUGINS_VARIABLE, Variables};
-use crate::observed::Observed;
+use crate::findings::{SuppressOption, SuppressionFile};
 use crate::parallel;
-use crate::process::{self, Capture, Ending, Finished};
+use crate::process::Capture;
+use crate::run::{Outcome, Run};
 use crate::runtime::Runtime;
 pub use output::Difference;
 use output::Output;
@@ -46,6 +47,8 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     pub save: Option<PathBuf>,
     #[command(flatten)]
+    suppress: SuppressOption,
+    #[command(flatten)]
     pub devices: DeviceOptions,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -61,14 +64,14 @@ pub struct Trial<'a> {
     pub env: BTreeMap<String, String>,
     variables: Variables,
     limit: Duration,
+    _suppressions: Option<SuppressionFile>,
 }
 
-/// One run.
-pub struct Run {
-    pub finished: Finished,
+/// One run, with its whole standard output.
+pub struct Attempt {
+    pub outcome: Outcome,
     time: Duration,
     output: Output,
-    folder: TempDir,
 }
 
 impl<'a> Trial<'a> {
@@ -81,12 +84,17 @@ impl<'a> Trial<'a> {
         let inherited =
             DECISIVE_VARIABLES.map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
         let env = inherited.into_iter().flatten().chain(scenario.into_iter().flat_map(|it| it.env));
+        let mut env: BTreeMap<_, _> = env.collect();
+        let _suppressions = options.suppress.open(&mut variables)?;
+        // A saved run needs them too, but a pipe will be gone by then.
+        let lasting = _suppressions.iter().filter(|file| file.in_memory.is_none());
+        env.extend(lasting.map(|file| (SUPPRESS_VARIABLE.into(), file.path.display().to_string())));
         if let Some(folder) = &options.save {
             fs::create_dir_all(folder)
                 .with_context(|| format!("cannot make {}", folder.display()))?;
         }
         let limit = options.timeout.unwrap_or(FIRST_TIMEOUT);
-        Ok(Self { options, sim, env: env.collect(), variables, limit })
+        Ok(Self { options, sim, env, variables, limit, _suppressions })
     }
 
     pub fn jobs(&self) -> NonZeroUsize {
@@ -94,29 +102,50 @@ impl<'a> Trial<'a> {
     }
 
     /// Makes the run that sets the time-out of the others.
-    pub fn first_run(&mut self, sim: &Config) -> Result<Run> {
+    pub fn first_run(&mut self, sim: &Config) -> Result<Attempt> {
         let run = self.run(sim, &self.env)?;
         let scaled = Duration::from_secs(10 + (run.time * 20).as_secs());
         self.limit = self.options.timeout.unwrap_or(scaled);
         Ok(run)
     }
 
-    pub fn run(&self, sim: &Config, env: &BTreeMap<String, String>) -> Result<Run> {
-        let folder = process::scratch_folder()?;
-        let stdout = folder.path().join("stdout");
+    /// Fails if further runs would test nothing, or not what the user asked for.
+    pub fn ensure_worth_repeating(&self, first: &Outcome) -> Result<()> {
+        first.ensure_device_was_used()?;
+        let unfired =
+            self.options.devices.unfired_faults(&self.variables, |at| first.has_fired(at))?;
+        ensure!(unfired.is_empty(), environment::describe_unfired(&unfired));
+        Ok(())
+    }
+
+    /// The words of `simrun exec` with this command's options.
+    pub fn exec_words(&self) -> impl Iterator<Item = String> {
+        let suppress = self
+            .options
+            .suppress
+            .suppress
+            .iter()
+            .flat_map(|path| ["--suppress".into(), path.display().to_string()]);
+        ["exec".into()].into_iter().chain(self.options.devices.words()).chain(suppress)
+    }
+
+    pub fn run(&self, sim: &Config, env: &BTreeMap<String, String>) -> Result<Attempt> {
         let mut command = Command::new(&self.options.command[0]);
-        command.args(&self.options.command[1..]).envs(env).envs(&self.variables);
-        command
-            .env(simrun_sim_config::VARIABLE, sim.to_json())
-            .env(simrun_events::VARIABLE, folder.path());
-        let captures = [Capture::copying_to(File::create(&stdout)?), Capture::default()];
+        command.args(&self.options.command[1..]).envs(env);
+        let mut variables = self.variables.clone();
+        variables.insert(simrun_sim_config::VARIABLE.into(), sim.to_json().into());
+        let mut run = Run::new(command, &variables)?.with_events()?;
+        let stdout = run.folder()?.join("stdout");
+        let file =
+            File::create(&stdout).with_context(|| format!("cannot write {}", stdout.display()))?;
         let start = Instant::now();
-        let finished = process::watch_into(&mut command, self.limit, captures)?;
-        Ok(Run { finished, time: start.elapsed(), output: Output::new(stdout), folder })
+        let outcome = run.capture(self.limit, [Capture::copying_to(file), Capture::default()])?;
+        outcome.ensure_tested()?;
+        Ok(Attempt { outcome, time: start.elapsed(), output: Output::new(stdout) })
     }
 
     /// The first line in which two runs' standard output differs.
-    pub fn difference(&self, expected: &Run, actual: &Run) -> Result<Option<Difference>> {
+    pub fn difference(&self, expected: &Attempt, actual: &Attempt) -> Result<Option<Difference>> {
         Ok(expected.output.difference(&actual.output, &self.options.ignore)?)
     }
 
@@ -140,18 +169,14 @@ impl<'a> Trial<'a> {
         self.options.command[0].rsplit('/').next().unwrap_or_default()
     }
 
-    /// The scenario of a run with these settings, which expects what the `good` run did.
+    /// The scenario of a run with these settings, which expects success, and the line that it failed to print.
     pub fn scenario(
         &self,
         description: &str,
         (sim, env): (&Config, &BTreeMap<String, String>),
-        good: &Run,
+
         difference: Option<&Difference>,
     ) -> Result<String> {
-        let status = match good.finished.ending {
-            Ending::Exited(status) => status as u8,
-            Ending::Killed(_) | Ending::TimedOut(_) => 0,
-        };
         let stdout = difference.and_then(|it| it.expected.clone()).filter(|line| !line.is_empty());
         let directory = std::env::current_dir()?;
         let draft = Draft {
@@ -161,16 +186,10 @@ impl<'a> Trial<'a> {
             env,
             timeout: self.limit,
             sim,
-            status,
+            status: 0,
             stdout: stdout.as_slice(),
         };
         Ok(draft.to_toml())
-    }
-}
-
-impl Run {
-    pub fn observed(&self) -> Result<Observed> {
-        Observed::read(self.folder.path())
     }
 }
 

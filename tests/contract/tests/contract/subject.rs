@@ -105,7 +105,7 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 /// The outcome must be an error of this kind with a cause in the style that the runtime expects.
 #[track_caller]
 pub fn assert_kind<T>(outcome: Result<T>, kind: ErrorKind) -> String {
-    let Err(Error { kind: found, message }) = outcome else { panic!("no {kind:?} error") };
+    let Err(Error { kind: found, message, .. }) = outcome else { panic!("no {kind:?} error") };
     assert_eq!(found, kind, "{message}");
     assert!(kind == ErrorKind::Unsupported || !message.is_empty());
     assert!(!message.ends_with('.'), "{message}");

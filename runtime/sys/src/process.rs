@@ -1,0 +1,63 @@
+//! What `/proc` says about a process.
+
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::{fs, io};
+
+/// Some fields of `/proc/PID/stat`.
+pub struct Status {
+    /// The name of its executable, cut to 15 bytes.
+    pub name: String,
+    /// Whether its main thread has ended.
+    pub is_zombie: bool,
+    /// Whether a signal has stopped it.
+    pub is_stopped: bool,
+    /// Its parent's id, or 0 if it has none.
+    pub parent: u32,
+    /// The number of its threads. A main thread that has ended still counts.
+    pub threads: usize,
+    /// When it started, in the kernel's ticks. Together with its id, this names it for good.
+    pub started: u64,
+}
+
+impl Status {
+    /// The status of a process, unless it is gone.
+    pub fn of(pid: u32) -> Option<Self> {
+        let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let line = String::from_utf8_lossy(&line);
+        // The name may itself hold spaces and parentheses.
+        let (name, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<_> = rest.split(' ').collect();
+        Some(Self {
+            name: name.into(),
+            is_zombie: *fields.first()? == "Z",
+            is_stopped: *fields.first()? == "T",
+            parent: fields.get(1)?.parse().ok()?,
+            threads: fields.get(17)?.parse().ok()?,
+            started: fields.get(19)?.parse().ok()?,
+        })
+    }
+}
+
+/// The folder in which other processes find this one's open files. It goes through the calling
+/// thread, since the process's own folder is empty once the main thread has ended.
+pub fn descriptor_folder() -> io::Result<PathBuf> {
+    Ok(PathBuf::from("/proc").join(fs::read_link("/proc/thread-self")?).join("fd"))
+}
+
+/// The path by which another process can open one of this process's files.
+pub fn descriptor_path(descriptor: RawFd) -> io::Result<PathBuf> {
+    Ok(descriptor_folder()?.join(descriptor.to_string()))
+}
+
+/// The path of this process's executable, also after its main thread has ended.
+pub fn executable() -> PathBuf {
+    fs::read_link("/proc/thread-self/exe").unwrap_or_default()
+}
+
+/// The id of the process that is tracing this one, such as a debugger.
+pub fn tracer() -> Option<u32> {
+    let status = fs::read_to_string("/proc/thread-self/status").ok()?;
+    let pid = status.lines().find_map(|line| line.strip_prefix("TracerPid:"))?;
+    pid.trim().parse().ok().filter(|pid| *pid != 0)
+}

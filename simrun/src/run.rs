@@ -1,0 +1,275 @@
+//! The one way to run a user's program, and the one verdict on how that went.
+//!
+//! An exit status says too little. A shell, a pipeline or a test driver may swallow it, and a program
+//! that never reached a device exits with 0 too. So every process of a run also counts what happened to
+//! it in a [`Tally`], and the verdict rests on both.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use anyhow::{Context, Result, bail};
+use simrun_events::tally::{self, Count, Tally, TallyFile};
+use simrun_findings::{Finding, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
+use tempfile::TempDir;
+
+use crate::environment::{DECISIVE_VARIABLES, OFFLOAD_VARIABLE, Variables};
+use crate::observed::Observed;
+use crate::process::{self, Capture, Ending, Finished};
+
+/// How long to wait, once a program has ended, for offloading processes that it did not wait for. There
+/// has to be a limit, since it may have started a server on purpose.
+const WAIT_FOR_STRAGGLERS: Duration = Duration::from_secs(5);
+
+/// The remark on a test or a scenario that passed without offloading anything.
+pub const NO_DEVICE: &str = "used no device";
+
+/// A program that is ready to be run.
+pub struct Run {
+    command: Command,
+    file: TallyFile,
+    tally: Arc<Tally>,
+    /// Holds the run's events and its report, if it needs one.
+    folder: Option<TempDir>,
+    requires_offload: bool,
+}
+
+/// All that is known of a run that has ended.
+pub struct Outcome {
+    /// How its first process ended, and what it printed if that was captured.
+    pub finished: Finished,
+    /// Its findings, if it was captured.
+    pub findings: Vec<Finding>,
+    tally: Arc<Tally>,
+    is_mandatory: bool,
+    folder: Option<TempDir>,
+}
+
+/// What came of a run, by the gravest thing that happened in any of its processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Findings,
+    Untested(Obstacle),
+    TimedOut,
+    /// A signal killed it, or the runtime panicked.
+    Crashed,
+    /// The runtime ended it with an error.
+    Stopped,
+    /// It exited with this status, which is not 0.
+    Failed(i32),
+    Passed,
+}
+
+/// Why a run shows nothing about its program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    DeviceFailed,
+    RecordsLost,
+    /// Offloading was mandatory, and no process loaded the runtime.
+    NeverLoaded,
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DeviceFailed => "a virtual device failed, so the program was not tested",
+            Self::RecordsLost => "the run's events or findings could not all be written; is the disk or the temporary folder full?",
+            Self::NeverLoaded => "OMP_TARGET_OFFLOAD is mandatory, but no process loaded the offload runtime: build the program with `simrun cc`, or with -fopenmp-targets",
+        })
+    }
+}
+
+impl Run {
+    /// A run of `command` with `variables` set over the inherited ones.
+    pub fn new(mut command: Command, variables: &Variables) -> Result<Self> {
+        let made = TallyFile::create().and_then(|file| Ok((Arc::new(file.tally()?), file)));
+        let (tally, file) = made.context("cannot make the file in which a run is followed")?;
+        let counters = Arc::clone(&tally);
+        let lead = move || {
+            counters.set_leader();
+            Ok(())
+        };
+        // SAFETY: the closure makes one system call and writes one word.
+        unsafe { command.envs(variables).pre_exec(lead) };
+        Ok(Self { command, file, tally, folder: None, requires_offload: true })
+    }
+
+    /// Keeps the variables of the user's shell that would change the verdict from reaching the program.
+    pub fn apart_from_shell(mut self) -> Self {
+        for name in DECISIVE_VARIABLES.into_iter().chain([SUPPRESS_VARIABLE]) {
+            if !self.command.get_envs().any(|(given, _)| given == name) {
+                self.command.env_remove(name);
+            }
+        }
+        self
+    }
+
+    /// Lets the program be one that never loads the runtime, even if offloading is mandatory.
+    pub fn not_requiring_offload(self) -> Self {
+        Self { requires_offload: false, ..self }
+    }
+
+    /// Has the run write its events, for [`Outcome::observed`].
+    pub fn with_events(mut self) -> Result<Self> {
+        let folder = self.folder()?.to_owned();
+        self.command.env(simrun_events::VARIABLE, folder);
+        Ok(self)
+    }
+
+    /// A temporary folder that lasts as long as the run's outcome.
+    pub fn folder(&mut self) -> Result<&std::path::Path> {
+        let folder = self.folder.take().map_or_else(process::scratch_folder, Ok)?;
+        Ok(self.folder.insert(folder).path())
+    }
+
+    /// The counts so far.
+    pub fn tally(&self) -> Arc<Tally> {
+        Arc::clone(&self.tally)
+    }
+
+    /// Runs it with no input and with its output captured, for a command that judges it. When it ends or
+    /// `limit` passes, its whole process group is killed.
+    pub fn capture(self, limit: Duration, captures: [Capture; 2]) -> Result<Outcome> {
+        let mut run = self.apart_from_shell();
+        let report = run.folder()?.join("report.json");
+        run.command.env(REPORT_VARIABLE, &report);
+        // The verdict is this command's to give, so no supervisor further out is told.
+        run.prepare(None)?;
+        let has_stragglers = |since_end| since_end < WAIT_FOR_STRAGGLERS && run.file.is_in_use();
+        let finished = process::watch_into(&mut run.command, limit, captures, has_stragglers)?;
+        let findings = match Report::read(&report) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+            report => report.context("cannot read the run's findings")?.findings,
+        };
+        Ok(run.into_outcome(finished, findings))
+    }
+
+    /// Runs it in our place, with our streams and signals. The inner error says that it did not start.
+    /// We let go of standard output, unless we have `more_to_print`.
+    pub fn attend(mut self, more_to_print: bool) -> Result<Result<Outcome, process::NotStarted>> {
+        self.prepare(std::env::var(tally::VARIABLE).ok())?;
+        let ending = match process::attend(&mut self.command, more_to_print) {
+            Ok(ending) => ending,
+            Err(cause) => return Ok(Err(process::NotStarted::new(&self.command, cause))),
+        };
+        let end = std::time::Instant::now();
+        while self.file.is_in_use() && !matches!(ending, Ending::Interrupted(_)) {
+            if end.elapsed() > WAIT_FOR_STRAGGLERS {
+                crate::text::warn(
+                    "the program has left processes running that may offload; what they do from now on does not count",
+                );
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(200).max(end.elapsed() / 8));
+        }
+        Ok(Ok(self.into_outcome(Finished::silent(ending), Vec::new())))
+    }
+
+    /// Tells the program where its tally is, after those of any `outer` supervisors.
+    fn prepare(&mut self, outer: Option<String>) -> Result<()> {
+        let entries: Vec<_> = outer.into_iter().chain([self.file.entry()]).collect();
+        self.command.env(tally::VARIABLE, entries.join(":"));
+        let variables = self.variables();
+        let ours = variables.iter().filter(|(name, _)| name.starts_with("SIMRUN_"));
+        Ok(self.file.keep_variables(ours.map(|(name, value)| (&**name, &**value)))?)
+    }
+
+    /// The variables that the program gets.
+    fn variables(&self) -> Variables {
+        let mut variables = Variables::new();
+        let inherited = std::env::vars_os().map(|(name, value)| (name, Some(value)));
+        let given =
+            self.command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into)));
+        for (name, value) in inherited.chain(given) {
+            let name = name.to_string_lossy().into_owned();
+            match value {
+                Some(value) => variables.insert(name, value),
+                None => variables.remove(&name),
+            };
+        }
+        variables
+    }
+
+    fn into_outcome(self, finished: Finished, findings: Vec<Finding>) -> Outcome {
+        let policy = self.variables().remove(OFFLOAD_VARIABLE).unwrap_or_default();
+        let is_mandatory = self.requires_offload
+            && policy.to_string_lossy().trim().eq_ignore_ascii_case("mandatory");
+        Outcome { finished, findings, tally: self.tally, is_mandatory, folder: self.folder }
+    }
+}
+
+impl Outcome {
+    pub fn verdict(&self) -> Verdict {
+        match (self.obstacle(), self.finished.ending) {
+            _ if self.has(Count::Findings) => Verdict::Findings,
+            (Some(obstacle), _) => Verdict::Untested(obstacle),
+            (_, Ending::TimedOut(_)) => Verdict::TimedOut,
+            (_, Ending::Killed(_) | Ending::Interrupted(_)) => Verdict::Crashed,
+            _ if self.has(Count::Panics) => Verdict::Crashed,
+            (_, Ending::Exited(0)) => Verdict::Passed,
+            _ if self.has(Count::Stops) => Verdict::Stopped,
+            (_, Ending::Exited(status)) => Verdict::Failed(status),
+        }
+    }
+
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        let has_exited = matches!(self.finished.ending, Ending::Exited(_));
+        let obstacles = [
+            (self.has(Count::DeviceFailures), Obstacle::DeviceFailed),
+            (self.has(Count::LostRecords), Obstacle::RecordsLost),
+            (self.is_mandatory && has_exited && !self.has(Count::Loads), Obstacle::NeverLoaded),
+        ];
+        obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle))
+    }
+
+    /// Fails, with the program's output, if nothing can be concluded from the run.
+    pub fn ensure_tested(&self) -> Result<()> {
+        match self.obstacle() {
+            Some(obstacle) => {
+                bail!("{}", format!("{obstacle}\n{}", self.finished.quoted()).trim_end())
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if no process used a device, for a command that would then have nothing to work on.
+    pub fn ensure_device_was_used(&self) -> Result<()> {
+        let cause = match self.has(Count::Loads) {
+            _ if self.has(Count::DeviceUsers) => return Ok(()),
+            true => "it ran no construct on one",
+            false => {
+                "no process loaded the offload runtime; build it with `simrun cc`, or with -fopenmp-targets"
+            }
+        };
+        bail!(
+            "{}",
+            format!("the program used no device: {cause}\n{}", self.finished.quoted()).trim_end()
+        )
+    }
+
+    /// Whether something happened in any of its processes.
+    pub fn has(&self, count: Count) -> bool {
+        self.tally.any(count)
+    }
+
+    /// Whether the fault at this position in the settings struck any process.
+    pub fn has_fired(&self, fault: usize) -> bool {
+        self.tally.has_fired(fault)
+    }
+
+    /// The kind and place of each finding.
+    pub fn describe_findings(&self) -> String {
+        let described: Vec<_> = self.findings.iter().map(crate::findings::describe).collect();
+        match described.is_empty() {
+            true => "a finding that is not in this run's report".into(),
+            false => described.join(", "),
+        }
+    }
+
+    /// Its events, if the run was asked for them.
+    pub fn observed(&self) -> Result<Observed> {
+        Observed::read(self.folder.as_ref().context("the run wrote no events")?.path())
+    }
+}
