@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use simrun_plugin_api::{Capabilities, DeviceAddr, Error, Queue, Result};
+use simrun_plugin_api::{Capabilities, DeviceAddr, Error, ErrorKind, Queue, Result};
 
 type Hook = Arc<dyn Fn(&str) -> Result<()> + Send + Sync>;
 type Kernel = Arc<dyn Fn(&[u64]) + Send + Sync>;
@@ -59,14 +59,24 @@ impl Machine {
     pub(crate) fn batch(
         &self,
         len: usize,
-        operation: impl FnMut(usize) -> Result<()>,
+        mut operation: impl FnMut(usize) -> Result<()>,
     ) -> Result<usize> {
         if !self.has_batches {
             return Err(Error::unsupported());
         }
-        let outcomes = (0..len.div_ceil(2)).map(operation);
-        let keep = |error| *self.refusal.lock().unwrap() = Some(error);
-        Ok(outcomes.map_while(|outcome| outcome.map_err(keep).ok()).count())
+        let half = len.div_ceil(2);
+        for index in 0..half {
+            match operation(index) {
+                Ok(()) => {}
+                // Like a plugin that panics, a lost device cannot say how far it got.
+                Err(error) if error.kind == ErrorKind::Lost => return Err(error),
+                Err(error) => {
+                    *self.refusal.lock().unwrap() = Some(error);
+                    return Ok(index);
+                }
+            }
+        }
+        Ok(half)
     }
 
     pub(crate) fn queue(&self, queue: &mut Queue, work: impl FnOnce(&Self) + Send + 'static) {

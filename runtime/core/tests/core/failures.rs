@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use simrun_core::*;
-use simrun_plugin_api::{ErrorKind, MemoryKind, Requirements};
+use simrun_plugin_api::{self as plugin, Capabilities, ErrorKind, MemoryKind, Requirements};
 
 use crate::fake::Machine;
 use crate::harness::*;
@@ -136,5 +136,35 @@ fn out_of_memory_says_what_was_asked_and_what_is_in_use() {
     rig.enter(&[map(&old, MapFlags::TO)]).unwrap();
     rig.fail("allocate", 1, ErrorKind::OutOfMemory);
     let error = rig.enter(&[map(&new, MapFlags::TO)]).unwrap_err();
-    assert_eq!(*error.cause(), Cause::OutOfMemory { asked: 40, in_use: 24, capacity: 1 << 20 });
+    assert_eq!(
+        *error.cause(),
+        Cause::OutOfMemory { asked: 40, in_use: 24, capacity: 1 << 20, is_injected: false }
+    );
+}
+
+#[test]
+fn the_host_takes_over_from_a_virtual_device_only_after_an_injected_fault() {
+    for call in ["start", "load", "allocate", "upload", "launch"] {
+        for is_injected in [false, true] {
+            let machine = Machine { capabilities: Capabilities::VIRTUAL, ..machine(1) };
+            let (rig, x) = (Rig::new(machine, LAZY).with_main(), words([1]));
+            let error =
+                plugin::Error { is_injected, ..plugin::Error::new(ErrorKind::Failed, "no") };
+            rig.on_call(move |line| if line.contains(call) { Err(error.clone()) } else { Ok(()) });
+            match rig.target(0, &[map(&x, TOFROM)]) {
+                Ok(ran) => assert!(is_injected && ran == Ran::OnHost, "{call}"),
+                Err(error) => assert!(!is_injected && error.is_virtual_device_failure(), "{call}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_batch_that_lost_its_device_is_not_repeated() {
+    let rig = Rig::new(Machine { has_batches: true, ..machine(1) }, MANDATORY).with_main();
+    let data: Vec<_> = (0..64).map(|value| words([value])).collect();
+    let items: Vec<_> = data.iter().map(|words| map(words, MapFlags::TO)).collect();
+    rig.fail("upload", 2, ErrorKind::Lost);
+    assert_eq!(rig.enter(&items).unwrap_err().kind(), Some(ErrorKind::Lost));
+    assert_eq!(rig.calls("upload").len(), 2);
 }
