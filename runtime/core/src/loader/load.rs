@@ -1,5 +1,6 @@
 //! Loading one library: choose its image, tie its symbols to the host's, run its constructors.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use simrun_plugin_api::{
@@ -14,7 +15,7 @@ use crate::sync::{Once, Ordering};
 use crate::{Cause, Event, Library, Operation, Result, Symbol, SymbolKind, VariableName, Work};
 
 /// Each symbol that is no kernel, with the device address of what it stands for.
-type Bound<'a> = Vec<(&'a Symbol, DeviceAddr)>;
+type Bound<'a> = Vec<(Cow<'a, Symbol>, DeviceAddr)>;
 
 impl Loader {
     pub(super) fn load(
@@ -60,7 +61,7 @@ impl Loader {
     }
 
     fn publish(&self, device: Active<'_>, sequence: Sequence, bound: &Bound<'_>) {
-        for &(symbol, address) in bound {
+        for &(ref symbol, address) in bound {
             match symbol.kind {
                 SymbolKind::Variable | SymbolKind::Reference(_) => {
                     device.slot.mappings.add_global(device, sequence, symbol, address);
@@ -148,7 +149,7 @@ impl Modules {
         bound: &Bound<'_>,
     ) -> plugin::Result<()> {
         let before = self.indirect.len();
-        for &(symbol, address) in bound {
+        for &(ref symbol, address) in bound {
             let slots = match symbol.kind {
                 SymbolKind::IndirectFunction => 1,
                 SymbolKind::VirtualTable => symbol.size / POINTER_SIZE,
@@ -185,6 +186,15 @@ impl Modules {
     }
 }
 
+/// Whether a variable takes `size` bytes with its padding. The entry of a `long double` gives 10
+/// bytes of its 16, and that of a vector of three elements leaves out the fourth. Such types are
+/// padded to a power of two, and aligned to it.
+fn is_padded_to(symbol: &Symbol, size: usize) -> bool {
+    symbol.size < size
+        && symbol.size.checked_next_power_of_two() == Some(size)
+        && symbol.host.0.is_multiple_of(size)
+}
+
 /// Finds the library's variables and indirect functions in a loaded image.
 fn bind<'a>(device: Active<'_>, id: ModuleId, library: &'a Library) -> Result<Bound<'a>> {
     let failed = |error| Operation::Load(library.origin.clone()).failed(error);
@@ -194,7 +204,8 @@ fn bind<'a>(device: Active<'_>, id: ModuleId, library: &'a Library) -> Result<Bo
         let global = device.backend.global(id, name).map_err(failed)?;
         let is_pointer = matches!(kind, SymbolKind::IndirectFunction | SymbolKind::VirtualTable);
         let expected = if is_pointer { POINTER_SIZE } else { *size };
-        if global.size != expected {
+        let is_padded = *kind == SymbolKind::Variable && is_padded_to(symbol, global.size);
+        if global.size != expected && !is_padded {
             let message =
                 format!("`{name}` has {} bytes there, and {expected} on the host", global.size);
             return Err(failed(plugin::Error::new(ErrorKind::BadImage, message)));
@@ -207,6 +218,12 @@ fn bind<'a>(device: Active<'_>, id: ModuleId, library: &'a Library) -> Result<Bo
                 VariableName(&name),
             )?;
         }
+        // Clauses name all of `sizeof`, so the mapping must take in the padding.
+        let symbol = if is_padded {
+            Cow::Owned(Symbol { size: global.size, ..symbol.clone() })
+        } else {
+            Cow::Borrowed(symbol)
+        };
         Ok((symbol, if is_pointer { stream.read_pointer(global.address)? } else { global.address }))
     };
     let symbols = library.symbols.iter().filter(|symbol| symbol.kind != SymbolKind::Kernel);
