@@ -7,8 +7,8 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 
 use arbitrary::{Result, Unstructured};
-use simrun_core::{Dimension, Directive, MappingView};
-use simrun_decode::{Components, Items, MapArrays, Mapper, RawItem};
+use simrun_core::{Directive, MappingView};
+use simrun_decode::{Components, Dimension, Items, MapArrays, Mapper, RawItem, Selections};
 use simrun_fake::fake::Machine;
 use simrun_fake::harness::{MAIN, MANDATORY, Rig, construct, machine, symbol};
 use simrun_plugin_api::{HostAddr, Requirements};
@@ -18,7 +18,16 @@ const OBJECT: usize = 512;
 const MARGIN: usize = 256;
 const UNTOUCHED: u8 = 0x5a;
 const NON_CONTIG: u64 = 1 << 44;
-const NAMES: [&CStr; 4] = [c"", c";a[1:2:2][0:k:3];f.c;1;1;;", c";]a[[::9]0:0:0];;;;;", c";\xff;;"];
+const NAMES: [&CStr; 8] = [
+    c"",
+    c";a[1:2:2][0:k:3];f.c;1;1;;",
+    c";]a[[::9]0:0:0];;;;;",
+    c";\xff;;",
+    c";a[1:2:(1 + 1)];f.c;1;1;;",
+    c";a[0][i:n:k][1::k];f.c;1;1;;",
+    c";/f.f90;a(2:4,i,:);1;1;;",
+    c";/f.f90;a(2:3);1;1;;",
+];
 
 /// More than the decoder can look at.
 type Records = Box<[Dimension; 34]>;
@@ -63,7 +72,8 @@ impl Source<'_> {
             bits = bits & 0x3_0000_0000_1013 | NON_CONTIG;
             begin = self.section()?;
         }
-        Ok(RawItem { base, begin, size, bits, name: NAMES[options >> 6].as_ptr() })
+        let name = NAMES[options >> 6 | options & 4];
+        Ok(RawItem { base, begin, size, bits, name: name.as_ptr() })
     }
 
     fn section(&mut self) -> Result<HostAddr> {
@@ -104,9 +114,11 @@ impl Source<'_> {
             names: names.as_ptr(),
             mappers: mappers.as_ptr(),
         };
+        let mut selections = Selections::default();
         let mut items = Items::new();
         // SAFETY: each array is whole, and each item lies in the object.
-        let decoded = unsafe { arrays.decode(raw.len(), directive, drop, &mut items) };
+        let decoded =
+            unsafe { arrays.decode(raw.len(), directive, Vec::new, &mut selections, &mut items) };
         let before = rig.state();
         let outcome = decoded.and_then(|()| match directive {
             Target => rig.target(0, &items),

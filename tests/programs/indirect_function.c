@@ -12,5 +12,9 @@ int main(void) {
 #pragma omp target map(from : got)
   got = function();
   CHECK(got == 1 && function() == 2);
+  // clang 22 passes this pointer by value, like an integer.
+#pragma omp target firstprivate(function) map(from : got)
+  got = function();
+  CHECK(got == 1);
   puts("ok");
 }

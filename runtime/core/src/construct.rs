@@ -4,7 +4,7 @@ use std::fmt;
 
 use simrun_plugin_api::{Convention, HostAddr};
 
-use crate::{Dimension, Site, VariableName};
+use crate::{Selection, Site, VariableName};
 
 bitflags::bitflags! {
     /// What a clause says about an item. With clang's values, decoding them compiles to one mask.
@@ -32,6 +32,8 @@ bitflags::bitflags! {
         const RETURN = 0x40;
         /// If it is not mapped, its device address is null rather than its host address.
         const NULL_IF_ABSENT = 0x8000;
+        /// It is a literal whose value is a pointer.
+        const POINTER = 0x100;
     }
 }
 
@@ -51,9 +53,9 @@ pub enum ItemKind<'a> {
     Private,
     /// `base` is a value that the kernel gets as it is.
     Literal,
-    /// A strided section for `target update`. It starts at `begin`, or if that equals `base`,
-    /// where its dimensions say.
-    Strided(&'a [Dimension]),
+    /// A strided section for `target update`, which lies within the item's bytes. If it has none,
+    /// it is empty or its end is not known, and it starts no lower than `begin`.
+    Strided(&'a Selection),
 }
 
 /// One list item.
@@ -87,6 +89,11 @@ impl MapItem<'_> {
     /// Whether the kernel gets memory of its own for it.
     pub(crate) fn is_private(&self) -> bool {
         matches!(self.kind, ItemKind::Private) && self.len > 0
+    }
+
+    /// Whether the kernel gets the value of one of the program's pointers for it.
+    pub(crate) fn is_pointer(&self) -> bool {
+        self.has(MapFlags::POINTER) || matches!(self.kind, ItemKind::Storage) && self.len == 0
     }
 
     /// Whether it counts as a reference to its mapping. A bare `use_device_ptr` only asks.

@@ -6,7 +6,7 @@ use crate::devices::{Active, Slot};
 use crate::launch::{self, Failure};
 use crate::runtime::{HOST_TAKES_OVER, mandatory};
 use crate::stream::Stream;
-use crate::{Construct, Directive, Error, Event, MapFlags, Policy, Result, Runtime, Site, mapping};
+use crate::{Construct, Directive, Error, Event, MapFlags, Policy, Result, Runtime, mapping};
 
 /// Where a construct takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +59,7 @@ impl Runtime {
     /// `#pragma omp target update`
     pub fn update(&self, construct: &Construct<'_>) -> Result<Ran> {
         self.run(Directive::Update, construct, |device| {
-            let doubt = |doubt| self.warn_at(construct.site, doubt);
-            Ok(mapping::update(&mut Stream::new(device), construct, doubt)?)
+            Ok(mapping::update(&mut Stream::new(device), construct)?)
         })
     }
 
@@ -72,11 +71,6 @@ impl Runtime {
             versions.extend(images.iter().flat_map(|image| simrun_image::clang_versions(image)));
         }
         versions
-    }
-
-    /// Gives a warning once for each site.
-    pub fn warn_at(&self, site: Site<'_>, warning: Error) {
-        self.warn_once(format!("{}{:?}", warning.cause(), site.describe()), || warning.at(site));
     }
 
     fn run(

@@ -53,7 +53,7 @@ fn execute(
     (kernel, name): (KernelId, &str),
     size: LaunchSize,
 ) -> Result<(), Failure> {
-    stream.device.slot.loader.translate_function_pointers(arguments);
+    stream.device.slot.loader.translate_function_pointers(construct.items, arguments);
     let convention = construct.convention;
     let queued = stream.launch(&Launch { kernel, arguments, convention, size });
     let finished = stream.sync_backend();

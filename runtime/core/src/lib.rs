@@ -32,5 +32,5 @@ pub use rect::{Rect, RectSide};
 pub use routines::{Location, RoutineError, RoutineResult};
 pub use runtime::{Policy, Runtime, Settings, WithLock};
 pub use source::{Site, VariableName};
-pub use strided::{Dimension, Section};
+pub use strided::{Section, Selection};
 pub use work::Work;

@@ -3,15 +3,19 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use simrun_core::{Directive, Error, MapItem, Result, VariableName};
+use simrun_core::{Directive, MapItem, Result};
 use simrun_plugin_api::{DeviceAddr, HostAddr};
 use smallvec::SmallVec;
 
-use crate::bits::{NON_CONTIG, PTR_AND_OBJ, parent};
-use crate::{Components, Mapper, RawItem, dimensions};
+use crate::update::{Selected, Update};
+use crate::{Components, Mapper, RawItem};
 
 /// A construct's decoded items.
 pub type Items<'a> = SmallVec<[MapItem<'a>; 12]>;
+
+/// Holds what the strided items of a construct refer to, each with the index of its item.
+#[derive(Default)]
+pub struct Selections(Vec<(usize, Selected)>);
 
 /// The parallel arrays that describe a construct's items. The last two may be null.
 #[repr(C)]
@@ -28,6 +32,7 @@ pub struct MapArrays {
 
 impl MapArrays {
     /// Decodes the items into the empty `items` at their own indices, and what mappers add after them.
+    /// `compilers` gives the program's versions of clang, and is asked only if that matters.
     ///
     /// # Safety
     /// The arrays must hold `count` items as the compiler makes them, valid for `'a`.
@@ -35,50 +40,34 @@ impl MapArrays {
         &self,
         count: usize,
         directive: Directive,
-        doubt: impl Fn(Error),
+        compilers: impl Fn() -> Vec<u32>,
+        selections: &'a mut Selections,
         items: &mut Items<'a>,
     ) -> Result<()> {
         let mut components = Components::new();
         // SAFETY: the caller's promise, which covers what the items point to and their mappers. A
         // mapper's components are items like any other. Each closure fills its place.
         unsafe {
-            append(items, count, |index, place| {
-                let (raw, mapper) = self.get(index);
-                let item = if raw.bits & NON_CONTIG == 0 {
-                    raw.decode(directive, place)?
-                } else {
-                    self.decode_strided(index, count, directive, place)?
-                };
-                mapper.map_or(Ok(()), |mapper| {
-                    self.get(index).0.apply(mapper, item, &doubt, &mut components)
-                })
-            })?;
-            if components.is_empty() {
+            append(items, count, |index, place| self.get(index).0.decode(directive, place))?;
+            if directive == Directive::Update {
+                let update = Update { arrays: self, items, compilers: &compilers };
+                let selected = (0..count).filter_map(|index| Some((index, update.select(index)?)));
+                selections.0.extend(selected);
+                for (index, selected) in &selections.0 {
+                    selected.apply_to(&mut items[*index]);
+                }
+            }
+            if self.mappers.is_null() {
                 return Ok(());
             }
+            for (index, item) in items.iter_mut().enumerate() {
+                if let (raw, Some(mapper)) = self.get(index) {
+                    raw.apply(mapper, item, &mut components)?;
+                }
+            }
             append(items, components.len(), |index, place| {
-                components[index].decode(directive, place).map(drop)
+                components[index].decode(directive, place)
             })
-        }
-    }
-
-    /// # Safety
-    /// As for `decode`.
-    #[cold]
-    unsafe fn decode_strided<'a, 'p>(
-        &self,
-        index: usize,
-        count: usize,
-        directive: Directive,
-        place: &'p mut MaybeUninit<MapItem<'a>>,
-    ) -> Result<&'p mut MapItem<'a>> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let raw = self.get(index).0;
-            let member_start = self.strided_member_start(raw, count)?;
-            let item = raw.decode(directive, place)?;
-            item.begin = member_start.unwrap_or(item.begin);
-            Ok(item)
         }
     }
 
@@ -94,7 +83,7 @@ impl MapArrays {
     /// # Safety
     /// `index` must be that of one of the construct's own items.
     #[inline]
-    unsafe fn get(&self, index: usize) -> (RawItem, Option<Mapper>) {
+    pub(crate) unsafe fn get(&self, index: usize) -> (RawItem, Option<Mapper>) {
         // SAFETY: the caller's promise.
         unsafe {
             let name = if self.names.is_null() { std::ptr::null() } else { *self.names.add(index) };
@@ -102,33 +91,6 @@ impl MapArrays {
             let (base, begin) = (*self.bases.add(index), *self.begins.add(index));
             let (size, bits) = (*self.sizes.add(index), *self.types.add(index));
             (RawItem { base, begin, size, bits, name }, mapper)
-        }
-    }
-
-    /// The first byte of a strided section of a struct's member. Its records leave out the member's
-    /// offset, but its struct's item starts there if it stands for no other member.
-    ///
-    /// # Safety
-    /// As for `decode`.
-    #[inline]
-    unsafe fn strided_member_start(
-        &self,
-        member: RawItem,
-        count: usize,
-    ) -> Result<Option<HostAddr>> {
-        let is_strided = member.bits & (NON_CONTIG | PTR_AND_OBJ) == NON_CONTIG;
-        let Some(index) = parent(member.bits).filter(|index| is_strided && *index < count) else {
-            return Ok(None);
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            let members = (0..count).filter(|other| parent(*self.types.add(*other)) == Some(index));
-            let start = self.get(index).0.begin;
-            // clang 19 leaves the data's own address where that of the records belongs.
-            if members.count() > 1 || member.begin == start {
-                return Err(dimensions::lost(VariableName(crate::text(member.name))));
-            }
-            Ok(Some(start))
         }
     }
 }

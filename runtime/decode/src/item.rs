@@ -3,11 +3,10 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use simrun_core::{Directive, Error, ItemKind, MapItem, Result, Section, VariableName};
+use simrun_core::{Directive, Error, ItemKind, MapFlags, MapItem, Result, Selection, VariableName};
 use simrun_plugin_api::HostAddr;
 
 use crate::bits::*;
-use crate::{byte_offsets, dimensions};
 
 /// The pieces that a mapper function pushes. The mapper's handle points to this.
 pub type Components = Vec<RawItem>;
@@ -34,11 +33,11 @@ impl RawItem {
     /// # Safety
     /// The item must be as the compiler makes it, valid for `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn decode<'a, 'p>(
+    pub(crate) unsafe fn decode<'a>(
         self,
         directive: Directive,
-        place: &'p mut MaybeUninit<MapItem<'a>>,
-    ) -> Result<&'p mut MapItem<'a>> {
+        place: &mut MaybeUninit<MapItem<'a>>,
+    ) -> Result<()> {
         let Self { base, begin, size, mut bits, name } = self;
         // SAFETY: the caller's promise.
         let name = VariableName(unsafe { crate::text(name) });
@@ -49,7 +48,9 @@ impl RawItem {
         let (kind, flags) = (ItemKind::Literal, flags(bits));
         let item = place.write(MapItem { kind, flags, base, begin, len: 0, pointer: None, name });
         if bits & (LITERAL | PTR_AND_OBJ) == LITERAL {
-            return Ok(item);
+            // clang gives a pointer that it passes by value no size, and any other value its own.
+            item.flags.set(MapFlags::POINTER, size == 0);
+            return Ok(());
         }
 
         let len = usize::try_from(size).ok().filter(|len| begin.0.checked_add(*len).is_some());
@@ -68,18 +69,14 @@ impl RawItem {
             item.kind = ItemKind::Private;
         } else if bits & ATTACH != 0 {
             item.kind = ItemKind::Attach;
-        } else if bits & NON_CONTIG != 0 {
-            // SAFETY: such an item's begin points to its records.
-            let records = unsafe { dimensions::records(begin.as_ptr(), item.len) };
-            let records = records.ok_or_else(|| dimensions::lost(name))?;
-            (item.kind, item.begin, item.len) = (ItemKind::Strided(records), item.base, 0);
-            byte_offsets::place(item, records);
+        } else if bits & NON_CONTIG != 0 && directive != Directive::Update {
+            return Err(strided_outside_update(name));
         } else if is_entering && item.base.is_null() && item.len > 0 && bits & (TO | FROM) != 0 {
             return Err(through_null(name, size));
         } else {
             item.kind = ItemKind::Storage;
         }
-        Ok(item)
+        Ok(())
     }
 
     /// Lets a mapper's components take the place of `item`, which is this one decoded.
@@ -91,21 +88,24 @@ impl RawItem {
         self,
         mapper: Mapper,
         item: &mut MapItem<'_>,
-        doubt: impl Fn(Error),
         components: &mut Components,
     ) -> Result<()> {
         // SAFETY: the caller's promise, which holds for any part of the item.
         let mut expand = |part: Self| unsafe { part.expand(mapper, components) };
         match item.kind {
             ItemKind::Storage if item.len > 0 => expand(self),
-            ItemKind::Strided(dimensions) => {
-                if let Some(section) = Section::resolve(item, dimensions, None, &doubt)? {
-                    let (size, bits) =
-                        (section.width as i64, self.bits & !(NON_CONTIG | PTR_AND_OBJ));
-                    for begin in section.runs() {
-                        expand(Self { base: begin, begin, size, bits, ..self });
-                    }
+            ItemKind::Strided(Selection::Known(section)) if item.len > 0 => {
+                let (size, bits) =
+                    (section.width() as i64, self.bits & !(NON_CONTIG | PTR_AND_OBJ));
+                for begin in section.runs() {
+                    expand(Self { base: begin, begin, size, bits, ..self });
                 }
+            }
+            // A mapper needs its elements before the core could choose among candidates.
+            ItemKind::Strided(Selection::Unclear { candidates, error })
+                if !candidates.is_empty() =>
+            {
+                return Err(error.clone());
             }
             _ => return Ok(()),
         }
@@ -137,6 +137,11 @@ impl RawItem {
 #[cold]
 fn impossible_size(name: VariableName<'_>, size: i64) -> Error {
     Error::invalid(format!("{name} has an impossible size: {size} bytes"))
+}
+
+#[cold]
+fn strided_outside_update(name: VariableName<'_>) -> Error {
+    Error::invalid(format!("{name} is not contiguous, which only `target update` allows"))
 }
 
 #[cold]

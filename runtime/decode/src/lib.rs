@@ -2,20 +2,19 @@
 
 mod arrays;
 mod bits;
-mod byte_offsets;
 mod descriptor;
-mod dimensions;
 mod item;
 mod kernel;
+mod update;
 
 use std::ffi::{CStr, c_char};
 
-pub use arrays::{Items, MapArrays};
-pub use byte_offsets::place_byte_sections;
+pub use arrays::{Items, MapArrays, Selections};
 pub use descriptor::Descriptor;
 pub use item::{Components, Mapper, RawItem};
 pub use kernel::KernelArguments;
 use simrun_core::Site;
+pub use update::Dimension;
 
 /// `ident_t`: where a construct is.
 #[repr(C)]

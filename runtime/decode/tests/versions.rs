@@ -1,58 +1,78 @@
 //! The layouts that differ between clang 22 and 23, with the values that each compiler emits.
 
-use std::cell::Cell;
+use std::ffi::CString;
 use std::ptr::null;
 
-use simrun_core::{Directive, ItemKind, Section};
-use simrun_decode::{Items, KernelArguments, MapArrays, place_byte_sections};
+use simrun_core::{Directive, ItemKind, Section, Selection};
+use simrun_decode::{Items, KernelArguments, MapArrays, Selections};
 use simrun_plugin_api::{Convention, HostAddr};
 
 const BASE: usize = 0x10_0000;
 const STRIDED_TO: u64 = 1 << 44 | 1;
 
-/// The offset of each run of a section, their width, and whether its compiler was in doubt.
-fn runs(records: &[[usize; 3]], compilers: &[u32]) -> (Vec<usize>, usize, bool) {
+/// For each section that the records can stand for, the offset of each run and their width.
+fn readings(text: &str, records: &[[usize; 3]], compilers: &[u32]) -> Vec<(Vec<usize>, usize)> {
     // On the stack, something always follows the records.
     let stack = [records, &[[0; 3]]].concat();
+    let name = CString::new(format!(";{text};a.c;1;1;;")).unwrap();
     let arrays = MapArrays {
         bases: &mut HostAddr(BASE),
         begins: &HostAddr(stack.as_ptr().expose_provenance()),
         sizes: &(records.len() as i64),
         types: &STRIDED_TO,
-        names: null(),
+        names: &name.as_ptr(),
         mappers: null(),
     };
-    let (mut items, doubted) = (Items::new(), Cell::new(false));
+    let mut selections = Selections::default();
+    let mut items = Items::new();
+    let compilers = || compilers.to_vec();
     // SAFETY: the arrays hold one item.
-    unsafe { arrays.decode(1, Directive::Update, drop, &mut items) }.unwrap();
-    place_byte_sections(&mut items, || compilers.to_vec(), |_| doubted.set(true));
-    let ItemKind::Strided(dimensions) = items[0].kind else { panic!("{items:?}") };
-    let section = Section::resolve(&items[0], dimensions, None, drop).unwrap().unwrap();
-    (section.runs().map(|run| run.0 - BASE).collect(), section.width, doubted.get())
+    unsafe { arrays.decode(1, Directive::Update, compilers, &mut selections, &mut items) }.unwrap();
+    let runs = |it: &Section| (it.runs().map(|run| run.0 - BASE).collect(), it.width());
+    match items[0].kind {
+        ItemKind::Strided(Selection::Known(section)) => vec![runs(section)],
+        ItemKind::Strided(Selection::Unclear { candidates, .. }) => {
+            candidates.iter().map(runs).collect()
+        }
+        other => panic!("{other:?}"),
+    }
 }
 
 #[test]
 fn the_last_record_tells_offsets_from_indices() {
-    // `double a[10][20]`, `a[1:2][2:2:3]`
-    let expected = (vec![176, 200, 336, 360], 8, false);
-    assert_eq!(runs(&[[1, 2, 160], [2, 2, 24], [0, 1, 8]], &[]), expected);
-    assert_eq!(runs(&[[160, 2, 160], [16, 2, 24], [0, 8, 1]], &[]), expected);
-    // `a[1:2:2][2]`, whose column looks like an element of clang 22.
-    assert_eq!(runs(&[[160, 2, 320], [16, 1, 8], [0, 8, 1]], &[]), (vec![176, 496], 8, false));
-    // `int *p`, `p[3:2:2]`
-    assert_eq!(runs(&[[12, 2, 8], [0, 4, 1]], &[]), (vec![12, 20], 4, false));
+    // `double a[10][20]`
+    let (text, expected) = ("a[1:2][2:2:3]", [(vec![176, 200, 336, 360], 8)]);
+    assert_eq!(readings(text, &[[1, 2, 160], [2, 2, 24], [0, 1, 8]], &[]), expected);
+    assert_eq!(readings("unknown", &[[160, 2, 160], [16, 2, 24], [0, 8, 1]], &[]), expected);
+    // This column looks like an element of clang 22.
+    let records = [[160, 2, 320], [16, 1, 8], [0, 8, 1]];
+    assert_eq!(readings("a[1:2:k][2]", &records, &[]), [(vec![176, 496], 8)]);
+    // `int *p`
+    assert_eq!(readings("p[3:2:2]", &[[12, 2, 8], [0, 4, 1]], &[]), [(vec![12, 20], 4)]);
 }
 
 #[test]
-fn for_single_bytes_the_images_tell() {
+fn an_unknown_outer_step_leaves_each_row_size_that_holds_the_section() {
+    // `int a[4][8]`, where `k` is 2
+    let records = [[1, 2, 64], [0, 3, 4], [0, 1, 4]];
+    let expected = [16, 32, 64].map(|row| (vec![row, row + 64], 12));
+    assert_eq!(readings("a[1:2:k][0:3]", &records, &[]), expected);
+}
+
+#[test]
+fn for_single_bytes_the_text_or_the_images_tell() {
     // `char c[40][20]`: `c[1:2][2:4]` from clang 23, and `c[20:2][2:4]` from clang 22.
     let records = [[20, 2, 20], [2, 4, 1], [0, 1, 1]];
-    assert_eq!(runs(&records, &[23]), (vec![22, 42], 4, false));
-    assert_eq!(runs(&records, &[19, 22]), (vec![402, 422], 4, false));
-    assert_eq!(runs(&records, &[22, 23]), (vec![22, 42], 4, true));
-    assert_eq!(runs(&records, &[]), (vec![402, 422], 4, true));
+    let both = [(vec![22, 42], 4), (vec![402, 422], 4)];
+    let (new, old) = both.split_at(1);
+    assert_eq!(readings("c[1:2][2:4]", &records, &[]), new);
+    assert_eq!(readings("c[20:2][2:4]", &records, &[]), old);
+    assert_eq!(readings("c[i:2][2:4]", &records, &[23]), new);
+    assert_eq!(readings("c[i:2][2:4]", &records, &[19, 22]), old);
+    assert_eq!(readings("c[i:2][2:4]", &records, &[22, 23]), both);
+    assert_eq!(readings("c[i:2][2:4]", &records, &[]), both);
     // No row is as short as one byte.
-    assert_eq!(runs(&[[1, 2, 20], [2, 4, 1], [0, 1, 1]], &[]), (vec![22, 42], 4, false));
+    assert_eq!(readings("c[i:2][2:4]", &[[1, 2, 20], [2, 4, 1], [0, 1, 1]], &[]), new);
 }
 
 #[test]

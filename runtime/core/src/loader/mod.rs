@@ -13,7 +13,9 @@ use simrun_plugin_api::{Capabilities, HostAddr, IndirectCall, KernelId, ModuleId
 use crate::devices::Active;
 use crate::registry::{Registry, Sequence};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Once, Ordering, RwLock};
-use crate::{Cause, Error, Event, Library, Operation, Result, SymbolKind, WithLock};
+use crate::{
+    Cause, Error, Event, Library, MapFlags, MapItem, Operation, Result, SymbolKind, WithLock,
+};
 
 /// A library on one device.
 struct Module {
@@ -143,12 +145,13 @@ impl Loader {
         Ok(Kernel { device, module: Some(module.clone()), symbol: *symbol })
     }
 
-    /// Replaces the host addresses of indirect functions among a kernel's arguments. clang 19 to 22
-    /// call through such pointers without asking the device's table.
-    pub(crate) fn translate_function_pointers(&self, arguments: &mut [u64]) {
+    /// Replaces the host addresses of indirect functions among a kernel's pointer arguments, which
+    /// come from `items`. clang 19 to 22 call through such pointers without asking the device's table.
+    pub(crate) fn translate_function_pointers(&self, items: &[MapItem<'_>], arguments: &mut [u64]) {
         if self.has_functions.load(Ordering::Acquire) {
             let functions = &self.lookup.read().functions;
-            for argument in arguments {
+            let items = items.iter().filter(|item| item.has(MapFlags::ARGUMENT));
+            for (_, argument) in items.zip(arguments).filter(|(item, _)| item.is_pointer()) {
                 *argument = *functions.get(argument).unwrap_or(argument);
             }
         }

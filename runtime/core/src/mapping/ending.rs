@@ -22,7 +22,8 @@ impl Table {
             if self.entries.resolve(handle).is_some_and(|mapping| mapping.is_unreferenced())
                 && (self.transits.is_empty() || !self.is_in_transit(handle.key))
             {
-                unused.push(self.end(device, handle.key, &mut holders));
+                let memory = self.end(device, handle.key, &mut holders);
+                unused.extend(self.pins.unmap(memory));
             }
         }
     }

@@ -8,6 +8,7 @@ use super::entries::{Entries, Key, Mapping, Owner, Ticket};
 use super::index::{Index, Span};
 use super::texts::Texts;
 use super::transit::Transits;
+use super::update::Pins;
 use crate::MappingView;
 
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub(super) struct Table {
     pub(super) texts: Texts,
     last_ticket: Ticket,
     pub(super) transits: Transits,
+    pub(super) pins: Pins,
     /// The kind and size of each buffer from `omp_target_alloc` and its relatives.
     pub(super) buffers: BTreeMap<DeviceAddr, (MemoryKind, usize)>,
     /// The kernels that have started, or are about to.

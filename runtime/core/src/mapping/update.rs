@@ -1,18 +1,27 @@
 //! `target update`: copy the mapped parts of each item.
+//!
+//! An update changes no reference count, so another thread can end a mapping while the update is
+//! still copying. The update therefore *pins* the device memory that it copies: the mapping leaves
+//! the table as usual, and the last update that uses its memory frees it. Putting the mapping in
+//! transit would do too, but then kernels and other updates on the same array would have to wait.
 
+use rustc_hash::FxHashMap;
 use simrun_plugin_api::{DeviceAddr, HostAddr, Rows};
 
+use super::entries::{Key, Owner};
 use super::reserve::PerItem;
 use super::table::Table;
 use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
-use crate::{Cause, Construct, Error, Event, ItemKind, MapFlags, MapItem, Result, Section};
+use crate::{
+    Cause, Construct, Error, Event, ItemKind, MapFlags, MapItem, Result, Section, Selection,
+};
 
 /// A strided section that lies in one mapping, clear of attached pointers.
 struct Grid<'a> {
     item: &'a MapItem<'a>,
-    section: Section,
+    section: &'a Section,
     device: DeviceAddr,
 }
 
@@ -21,6 +30,39 @@ struct Plan<'a> {
     uploads: Transfers<'a>,
     downloads: Transfers<'a>,
     grids: Vec<Grid<'a>>,
+    /// The memory of the mappings that these copies use, perhaps more than once.
+    memory: PerItem<DeviceAddr>,
+}
+
+/// The device memory that updates are copying to or from.
+#[derive(Default)]
+pub(super) struct Pins(FxHashMap<DeviceAddr, Pin>);
+
+#[derive(Default)]
+struct Pin {
+    count: usize,
+    is_unmapped: bool,
+}
+
+impl Pins {
+    /// Notes that the mapping of `memory` has ended. Returns the memory if it can be freed now.
+    #[inline]
+    pub(super) fn unmap(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
+        let Some(pin) = self.0.get_mut(&memory) else { return Some(memory) };
+        pin.is_unmapped = true;
+        None
+    }
+
+    fn pin(&mut self, memory: DeviceAddr) {
+        self.0.entry(memory).or_default().count += 1;
+    }
+
+    /// Returns the memory if the caller must free it.
+    fn unpin(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
+        let pin = self.0.get_mut(&memory)?;
+        pin.count -= 1;
+        (pin.count == 0 && self.0.remove(&memory)?.is_unmapped).then_some(memory)
+    }
 }
 
 fn direction_of(item: &MapItem<'_>) -> Option<Direction> {
@@ -31,12 +73,7 @@ fn direction_of(item: &MapItem<'_>) -> Option<Direction> {
     }
 }
 
-/// `doubt` is told of a strided section that the compiler's record leaves open to two readings.
-pub(crate) fn update(
-    stream: &mut Stream<'_>,
-    construct: &Construct<'_>,
-    doubt: impl Fn(Error),
-) -> Result<()> {
+pub(crate) fn update(stream: &mut Stream<'_>, construct: &Construct<'_>) -> Result<()> {
     let device = stream.device;
     let mut table = device.slot.mappings.lock_settled(device, construct.items)?;
     let mut plan = Plan::default();
@@ -45,28 +82,79 @@ pub(crate) fn update(
             ItemKind::Storage if item.len > 0 => {
                 plan.add_range(device, &mut table, item, item.begin, item.len)?
             }
-            ItemKind::Strided(dimensions) => {
-                let mapping = table.pointed_to(item.base).map(|key| &table.entries[key]);
-                let section =
-                    Section::resolve(item, dimensions, mapping.map(|mapping| mapping.end), &doubt)?;
-                section.map_or(Ok(()), |section| {
-                    plan.add_section(device, &mut table, item, section)
-                })?;
+            ItemKind::Strided(Selection::Known(section)) => {
+                plan.add_section(device, &mut table, item, section)?
+            }
+            // Whatever it selects is absent, which `present` must still report.
+            ItemKind::Strided(_)
+                if table.last_overlap(item.begin, HostAddr(usize::MAX)).is_none() =>
+            {
+                plan.add_range(device, &mut table, item, item.begin, 1)?
+            }
+            ItemKind::Strided(Selection::Unclear { candidates, error }) => {
+                let section = table.choose(item.base, candidates).ok_or_else(|| error.clone())?;
+                plan.add_section(device, &mut table, item, section)?
             }
             _ => {}
         }
     }
     plan.uploads.plan(&table, 0);
     plan.downloads.plan(&table, 0);
+    plan.memory.iter().for_each(|memory| table.pins.pin(*memory));
     drop(table);
 
     let queued = (plan.uploads.queue(stream, Direction::ToDevice))
         .and_then(|()| plan.downloads.queue(stream, Direction::FromDevice))
         .and_then(|()| plan.grids.iter().try_for_each(|grid| grid.queue(stream)));
-    stream.finish(queued)
+    let copied = stream.finish(queued);
+    if !plan.memory.is_empty() {
+        let mut table = device.slot.mappings.table.lock();
+        plan.memory.retain(|memory| table.pins.unpin(*memory).is_some());
+        drop(table);
+        device.discard(&plan.memory);
+    }
+    copied
+}
+
+impl Table {
+    /// The one candidate that a correct program can mean, for a section of the array at `base`.
+    /// Such a section is either mapped or not, never in part, and does not leave its variable.
+    fn choose<'a>(&self, base: HostAddr, candidates: &'a [Section]) -> Option<&'a Section> {
+        let is_variable = |key: &Key| {
+            self.view(*key).name.expression().is_some_and(|text| !text.contains(['[', '(']))
+        };
+        let variable = self.containing(base, 1).filter(is_variable);
+        let is_absent = |begin, end| self.last_overlap(begin, end).is_none();
+        let is_all_absent = |section: &Section| {
+            is_absent(section.begin(), section.end())
+                || section.runs().all(|run| is_absent(run, run + section.width()))
+        };
+        let is_possible = |section: &&Section| match (
+            self.containing(section.begin(), section.extent()),
+            variable,
+        ) {
+            (mapping, Some(variable)) => mapping == Some(variable),
+            (Some(_), None) => true,
+            (None, None) => {
+                is_all_absent(section)
+                    || section.runs().all(|run| self.containing(run, section.width()).is_some())
+            }
+        };
+        let possible: Vec<_> = candidates.iter().filter(is_possible).collect();
+        let all_agree = possible.len() == 1 || possible.iter().all(|it| is_all_absent(it));
+        possible.first().copied().filter(|_| all_agree)
+    }
 }
 
 impl<'a> Plan<'a> {
+    /// Notes that a copy uses a mapping. Only the runtime's own memory is freed when that ends.
+    fn uses(&mut self, table: &Table, key: Key) {
+        let mapping = &table.entries[key];
+        if mapping.owner == Owner::Runtime && self.memory.last() != Some(&mapping.device) {
+            self.memory.push(mapping.device);
+        }
+    }
+
     fn add_range(
         &mut self,
         device: Active<'_>,
@@ -75,11 +163,7 @@ impl<'a> Plan<'a> {
         begin: HostAddr,
         len: usize,
     ) -> Result<()> {
-        let transfers = match direction_of(item) {
-            Some(Direction::ToDevice) => &mut self.uploads,
-            Some(Direction::FromDevice) => &mut self.downloads,
-            None => return Ok(()),
-        };
+        let Some(direction) = direction_of(item) else { return Ok(()) };
         if item.has(MapFlags::PRESENT) && !device.unified && table.containing(begin, len).is_none()
         {
             return Err(Error::from(Cause::NotPresent).with_variable(item.name, begin, len));
@@ -89,6 +173,11 @@ impl<'a> Plan<'a> {
             device.events.emit(|| Event::Absent { device: device.number, item });
         }
         for key in keys {
+            self.uses(table, key);
+            let transfers = match direction {
+                Direction::ToDevice => &mut self.uploads,
+                Direction::FromDevice => &mut self.downloads,
+            };
             transfers.add((key, &mut table.entries[key]), begin, begin + len, item.name);
         }
         Ok(())
@@ -99,18 +188,26 @@ impl<'a> Plan<'a> {
         device: Active<'_>,
         table: &mut Table,
         item: &'a MapItem<'a>,
-        section: Section,
+        section: &'a Section,
     ) -> Result<()> {
-        let (begin, end) = (section.begin, section.begin + section.extent());
-        let mapping = table.containing(begin, end - begin).map(|key| &table.entries[key]);
-        match mapping.filter(|mapping| mapping.attached_in(begin, end).next().is_none()) {
-            Some(mapping) => {
-                self.grids.push(Grid { item, section, device: mapping.translate(begin) });
+        let (begin, end) = (section.begin(), section.end());
+        if begin == end {
+            return Ok(());
+        }
+        let is_clear = |key: &Key| table.entries[*key].attached_in(begin, end).next().is_none();
+        match table.containing(begin, end - begin).filter(is_clear) {
+            Some(key) => {
+                self.uses(table, key);
+                self.grids.push(Grid {
+                    item,
+                    section,
+                    device: table.entries[key].translate(begin),
+                });
                 Ok(())
             }
             None => section
                 .runs()
-                .try_for_each(|run| self.add_range(device, table, item, run, section.width)),
+                .try_for_each(|run| self.add_range(device, table, item, run, section.width())),
         }
     }
 }
@@ -120,14 +217,14 @@ impl Grid<'_> {
         let Self { item, section, device } = self;
         let Some(direction) = direction_of(item) else { return Ok(()) };
         let (count, pitch) = section.innermost();
-        let rows = Rows { width: section.width, count, from_pitch: pitch, to_pitch: pitch };
+        let rows = Rows { width: section.width(), count, from_pitch: pitch, to_pitch: pitch };
         for host in section.planes() {
             (stream.copy_rows(
-                direction.route(host, *device + (host - section.begin)),
+                direction.route(host, *device + (host - section.begin())),
                 rows,
                 item.name,
             ))
-            .map_err(|error| error.with_variable(item.name, section.begin, section.extent()))?;
+            .map_err(|error| error.with_variable(item.name, section.begin(), section.extent()))?;
         }
         Ok(())
     }

@@ -83,6 +83,24 @@ fn regions_on_the_same_data_lose_no_copy_back() {
     });
 }
 
+#[test]
+fn an_update_never_copies_freed_memory() {
+    fn race(rig: &Arc<Rig>, x: Data, direction: MapFlags) {
+        // Freeing is no call at which loom switches, so the event before it must stand in.
+        rig.runtime.listen(true);
+        rig.enter(&[map(&*x, MapFlags::TO)]).unwrap();
+        let shared = x.clone();
+        let update =
+            move |rig: &Rig| rig.runtime.update(&construct(0, &[map(&*shared, direction)]));
+        let other = spawn(rig, move |rig| update(rig).unwrap());
+        rig.exit(&[map(&*x, MapFlags::DELETE)]).unwrap();
+        other.join().unwrap();
+        assert_eq!(x[0].load(SeqCst), FIRST);
+    }
+    on_shared_data(None, |rig, x| race(rig, x, MapFlags::TO));
+    on_shared_data(None, |rig, x| race(rig, x, MapFlags::FROM));
+}
+
 /// Each thread adds one, on the host if it must. Unless one of them stops the program, both count.
 fn add_one_each_or_stop(rig: &Arc<Rig>, x: Data) {
     let outcomes = on_both_threads(rig, &x, |rig, x| {

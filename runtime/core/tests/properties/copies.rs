@@ -125,18 +125,16 @@ proptest! {
         for offset in offsets.into_iter().filter(|offset| *offset < mapped) {
             expected[usize::from(to_device)][offset] = expected[usize::from(!to_device)][offset];
         }
-        // What clang records, with -g.
-        let mut records = vec![Dimension { start: 0, count: 1, stride: element }];
-        let (mut unit, mut subscripts) = (element, String::new());
+        let (mut dimensions, mut unit, mut begin) = (Vec::new(), element, base);
         for &Axis { start, count, step, size } in axes.iter().rev() {
-            records.insert(0, Dimension { start, count, stride: unit * step });
-            subscripts.insert_str(0, &format!("[{start}:{count}:{step}]"));
+            dimensions.insert(0, (count, unit * step));
+            begin = begin + start * unit;
             unit *= size;
         }
-        let text = format!(";a{subscripts};f.c;1;1;;");
-        let (kind, name) = (ItemKind::Strided(&records), VariableName(text.as_bytes()));
+        let selection = Selection::Known(Section::new(begin, element, &dimensions).unwrap());
+        let kind = ItemKind::Strided(&selection);
         let flags = if to_device { MapFlags::TO } else { MapFlags::FROM };
-        rig.runtime.update(&construct(0, &[MapItem { kind, flags, len: 0, name, ..whole }])).unwrap();
+        rig.runtime.update(&construct(0, &[MapItem { kind, flags, len, ..whole }])).unwrap();
         prop_assert_eq!([host, device.to_vec()], expected);
         prop_assert_eq!(rig.warnings(), [""; 0]);
     }

@@ -11,8 +11,9 @@ use simrun_plugin_api::HostAddr;
 use crate::instance::runtime;
 use crate::report::{end, guarded, stop};
 use crate::{findings, libomp, log, ompt, pace};
-use simrun_decode::place_byte_sections;
-use simrun_decode::{Components, Ident, Items, KernelArguments, MapArrays, Mapper, RawItem};
+use simrun_decode::{
+    Components, Ident, Items, KernelArguments, MapArrays, Mapper, RawItem, Selections,
+};
 
 /// Decodes a construct and has `perform` run it. A failure stops the program.
 ///
@@ -29,18 +30,15 @@ unsafe fn run(
     if nowait {
         pace::note_nowait();
     }
+    let mut selections = Selections::default();
     let mut items = Items::new();
     // SAFETY: the caller's promise.
     let site = unsafe { Ident::site(at) };
     // SAFETY: the caller's promise; the program answers for the memory that its clauses name.
     let outcome = unsafe {
-        let doubt = |doubt| runtime.warn_at(site, doubt);
-        (arrays.decode(count, directive, doubt, &mut items))
+        (arrays.decode(count, directive, || runtime.clang_versions(), &mut selections, &mut items))
             .map_err(|error| error.at(site))
             .and_then(|()| {
-                if directive == Directive::Update {
-                    place_byte_sections(&mut items, || runtime.clang_versions(), doubt);
-                }
                 ompt::observed(nowait, || perform(runtime, &Construct::new(device, site, &items)))
             })
     };
