@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::fs;
-use std::hash::{Hash, Hasher};
+use std::hash::Hash;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use crate::environment::{self, Variables};
 use crate::process::{self, Finished};
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Compiler, Language};
+use crate::toolchain::{self, Compiler, Language, check};
 
 /// How long a build may take when the user names no limit.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -97,9 +97,9 @@ impl<'a> Builder<'a> {
         Ok(Self { runtime, c, cxx: toolchain::find(Language::Cxx, runtime)? })
     }
 
-    /// Feeds a hasher all about the compilers that could change what they build.
-    pub fn identify(&self, hasher: &mut impl Hasher) {
-        (&self.c, &self.cxx, self.runtime.folder()).hash(hasher);
+    /// All about the compilers that could change what they build.
+    pub fn identity(&self) -> impl Hash {
+        (&self.c, &self.cxx, self.runtime.folder(), self.runtime.is_exposed())
     }
 
     /// Runs a build. Its own failure is in the result; an error is ours.
@@ -110,9 +110,7 @@ impl<'a> Builder<'a> {
                 let mut args = vec![operand(path, job.base).into(), "-o".into()];
                 args.push(job.output.join(EXECUTABLE).into());
                 args.extend_from_slice(flags);
-                let mut command = compiler.command(*language, &args, self.runtime);
-                command.current_dir(job.base);
-                command
+                compiler.command(*language, &args, job.base, self.runtime)?
             }
             Source::Fortran(path) => fortran_command(path, job)?,
             Source::Scripted(folder) => self.script_command(folder, job)?,
@@ -149,7 +147,7 @@ impl<'a> Builder<'a> {
             ("FC", "simrun-fc", (flang, &job.flags.fortran)),
         ] {
             let flags = anchored(flags, &std::path::absolute(job.base)?);
-            let flags = crate::toolchain::check::expand(&flags, true);
+            let flags = check::expand(&flags, check::is_given(&flags));
             let (before, after) = (shell_words(&before)?, shell_words(&[flags, after].concat())?);
             let script: [&[u8]; _] = [b"#!/bin/sh\nexec ", &before, b" \"$@\" ", &after, b"\n"];
             process::write_executable(&tools.join(name), &script.concat())?;

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
@@ -12,6 +13,8 @@ use anyhow::{Result, bail, ensure};
 use rustix::fs::{Access, StatVfsMountFlags};
 use rustix::process::geteuid;
 
+use crate::prune;
+
 /// Cached files are never written in place: readers may be running them.
 const FILE_MODE: u32 = 0o500;
 
@@ -20,14 +23,13 @@ const STAMP: Duration = Duration::from_secs(1_000_000_000);
 
 /// The first cache folder that is safe and usable, made if need be.
 pub fn root() -> Result<PathBuf> {
-    let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     // Under sudo, HOME may be another user's, who could not delete what root puts there.
-    let home = folder("HOME").filter(|home| home.metadata().is_ok_and(|home| is_ours(&home)));
+    let home = folder_in("HOME").filter(|home| home.metadata().is_ok_and(|home| is_ours(&home)));
     let personal = format!("simrun-{}", geteuid().as_raw());
     let candidates = [
-        folder("XDG_CACHE_HOME").map(|cache| cache.join("simrun")),
+        folder_in("XDG_CACHE_HOME").map(|cache| cache.join("simrun")),
         home.map(|home| home.join(".cache/simrun")),
-        folder("TMPDIR").map(|temporary| temporary.join(&personal)),
+        folder_in("TMPDIR").map(|temporary| temporary.join(&personal)),
         Some(Path::new("/tmp").join(&personal)),
     ];
     let mut refusals = String::new();
@@ -38,6 +40,59 @@ pub fn root() -> Result<PathBuf> {
         }
     }
     bail!("no folder can hold the runtime; set XDG_CACHE_HOME to one of your own{refusals}")
+}
+
+/// The folder for the recordings of `simrun explore`, with the old ones removed.
+pub fn recordings() -> Result<PathBuf> {
+    let folder = root()?.join("recordings");
+    create_folder(&folder)?;
+    prune::within(&folder, &prune::RECORDINGS, |_| true);
+    Ok(folder)
+}
+
+/// Whether this is the first call with `event` since the cache was made.
+pub fn is_first_time(event: &str) -> bool {
+    root().is_ok_and(|root| File::create_new(root.join(event)).is_ok())
+}
+
+/// A file name that stands for `key`.
+pub fn name_for(key: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// Whether another user could one day make a folder at this path of the cache: `/tmp` is cleaned,
+/// for example, and then anybody can. Such a path must not be written into a program.
+///
+/// The user has chosen `XDG_CACHE_HOME` and `HOME`, so what lies above them is not looked at.
+pub fn is_exposed(path: &Path) -> bool {
+    let chosen: Vec<_> = ["XDG_CACHE_HOME", "HOME"].into_iter().filter_map(folder_in).collect();
+    let is_exposed_below = |path: &Path, chosen: &[PathBuf]| {
+        for folder in path.ancestors() {
+            let Ok(about) = folder.metadata() else { return true };
+            // Many systems give each user a group of their own, with the same number.
+            let is_shared_group = about.gid() != about.uid();
+            if about.mode() & 0o002 != 0 || about.mode() & 0o020 != 0 && is_shared_group {
+                return true;
+            }
+            if chosen.iter().any(|it| it == folder) {
+                return false;
+            }
+            if !is_ours(&about) && about.uid() != 0 {
+                return true;
+            }
+        }
+        false
+    };
+    // A symbolic link on the way may lead somewhere else.
+    let resolved: Vec<_> = chosen.iter().filter_map(|it| it.canonicalize().ok()).collect();
+    is_exposed_below(path, &chosen)
+        || path.canonicalize().map_or(true, |path| is_exposed_below(&path, &resolved))
+}
+
+fn folder_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
 fn prepare(folder: &Path) -> Result<()> {

@@ -22,18 +22,26 @@ const INSTALLED: &str = "lib/simrun";
 /// The file there that says which build the folder belongs to.
 const BUILD_ID: &str = "build-id";
 
+/// A program that has no `RUNPATH` to the folder needs this library, which no other folder has. The
+/// loader's complaint about it then tells the user what to do. It is a link to the auditor, which
+/// has no SONAME and does nothing as an ordinary library.
+pub const EXEC_ONLY: &str = "libstart-this-program-with-simrun-exec.so";
+
 /// A folder with our libomptarget under each of its names, the plugins and the device process.
 pub struct Runtime {
     folder: PathBuf,
+    is_exposed: bool,
 }
 
 impl Runtime {
     /// Finds the folder of this build, and writes whatever is missing or damaged in it.
     pub fn unpack() -> Result<Self> {
         if let Some(folder) = installed_folder() {
-            return Ok(Self { folder });
+            return Ok(Self { folder, is_exposed: false });
         }
-        let runtime = Self { folder: cache::root()?.join(format!("{}{DIGEST}", prune::PREFIX)) };
+        let root = cache::root()?;
+        let folder = root.join(format!("{}{DIGEST}", prune::PREFIX));
+        let runtime = Self { folder, is_exposed: cache::is_exposed(&root) };
         // If the folder was pruned, a link to another build's has its name. A folder is unharmed.
         _ = fs::remove_file(&runtime.folder);
         _ = prune::mark_used(&runtime.folder);
@@ -49,6 +57,11 @@ impl Runtime {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// Whether another user could one day put a folder in its place. See [`cache::is_exposed`].
+    pub fn is_exposed(&self) -> bool {
+        self.is_exposed
     }
 
     /// The `LD_AUDIT` library that sends every request for libomptarget to this folder.
@@ -70,9 +83,10 @@ impl Runtime {
         files.filter(|(path, content)| !cache::is_intact(path, content.len()))
     }
 
-    fn bad_links(&self) -> impl Iterator<Item = PathBuf> {
-        let links = SONAMES.iter().map(|name| self.folder.join(name));
-        links.filter(|path| !path.read_link().is_ok_and(|target| target == Path::new(LIBRARY)))
+    fn bad_links(&self) -> impl Iterator<Item = (PathBuf, &'static Path)> {
+        let links = SONAMES.into_iter().map(|name| (name, LIBRARY)).chain([(EXEC_ONLY, REDIRECT)]);
+        let links = links.map(|(name, target)| (self.folder.join(name), Path::new(target)));
+        links.filter(|(path, target)| !path.read_link().is_ok_and(|found| found == *target))
     }
 
     fn repair(&self) -> io::Result<()> {
@@ -81,7 +95,7 @@ impl Runtime {
         let lock = File::create(self.folder.join(".lock"))?;
         _ = lock.lock();
         self.bad_files().try_for_each(|(path, content)| cache::write(&path, content))?;
-        self.bad_links().try_for_each(|path| cache::link(&path, Path::new(LIBRARY)))
+        self.bad_links().try_for_each(|(path, target)| cache::link(&path, target))
     }
 }
 

@@ -1,25 +1,41 @@
 //! `simrun cc`, `simrun c++` and `simrun fc`.
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::path::Path;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use crate::process;
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Flang, Language};
+use crate::text::NEUTRAL;
+use crate::toolchain::{self, Flang, Language, check};
+use crate::{cache, process};
 
 pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
     let runtime = Runtime::unpack()?;
     let compiler = toolchain::find(language, &runtime)?;
-    Ok(process::replace_with(&mut compiler.command(language, args, &runtime)))
+    Ok(start(compiler.command(language, args, Path::new("."), &runtime)?, args, &runtime))
 }
 
 pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
     anyhow::ensure!(
-        args.iter().all(|arg| arg != "--check"),
+        !check::is_given(args),
         "there is no --check for Fortran: flang 22 cannot instrument loads and stores"
     );
     let runtime = Runtime::unpack()?;
-    Ok(process::replace_with(&mut Flang::find(&runtime)?.command(args, &runtime)))
+    Ok(start(Flang::find(&runtime)?.command(args, &runtime)?, args, &runtime))
+}
+
+fn start(mut compiler: Command, args: &[OsString], runtime: &Runtime) -> ExitCode {
+    if runtime.is_exposed() && toolchain::links(args) && cache::is_first_time("warned-exposed") {
+        anstream::eprintln!(
+            "simrun: {NEUTRAL}warning:{NEUTRAL:#} programs that are linked now start only under \
+             `simrun exec`\n  \
+             note: they cannot name {} in their RUNPATH, since it lies below a folder that other \
+             users can write to\n  \
+             note: to start them directly, set XDG_CACHE_HOME to a folder of your own and link again",
+            runtime.folder().display()
+        );
+    }
+    process::replace_with(&mut compiler)
 }

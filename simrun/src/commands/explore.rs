@@ -135,7 +135,7 @@ fn report(trial: &Trial, outcome: &Outcome, good: &Outcome) -> Result<()> {
     let recording = Recording { config, env, ranks: run.observed()?.steps()? };
     let folder = match &trial.options.save {
         Some(folder) => folder.clone(),
-        None => cache::root()?.join("recordings"),
+        None => cache::recordings()?,
     };
     cache::create_folder(&folder)?;
     let stem = format!("{}-seed{seed}", trial.program_name());

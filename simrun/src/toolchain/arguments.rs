@@ -2,6 +2,9 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::Language;
 
 /// Options that stop clang before a full link.
 const NO_LINK: &[&str] = &["-c", "-S", "-E", "-M", "-MM", "-r", "-fsyntax-only", "--precompile"];
@@ -25,28 +28,107 @@ const TAKES_VALUE: &[&str] = &[
     "-include",
     "-iquote",
     "-isystem",
+    "-l",
     "-mllvm",
     "-module-dir",
     "-o",
+    "-soname",
     "-target",
     "-x",
+    "-z",
 ];
 
 const HEADER_ENDINGS: &[&str] = &[".h", ".hh", ".hpp", ".hxx"];
 
+/// Options that say how much debug information to write. Others that start with `-g`, such as
+/// `-gz` and `-gcolumn-info`, only say how to write it.
+const DEBUG_LEVELS: &[&str] = &[
+    "--debug",
+    "-g",
+    "-gdbx",
+    "-gdwarf",
+    "-gfull",
+    "-ggdb",
+    "-gline-directives-only",
+    "-gline-tables-only",
+    "-glldb",
+    "-gmlt",
+    "-gmodules",
+    "-gsce",
+    "-gused",
+];
+
+/// Response files can name others. This many levels are read, so that a cycle ends.
+const MAX_NESTING: usize = 8;
+
 /// The words of a command line, with those of its response files.
 pub struct Arguments(Vec<String>);
 
+/// What a command line gives the compiler and the linker to read.
+#[derive(Default)]
+pub struct Inputs {
+    /// Whether it has C or C++ to compile.
+    pub has_sources: bool,
+    /// The other files, such as objects and archives.
+    pub files: Vec<PathBuf>,
+    /// What follows each `-l`.
+    pub libraries: Vec<String>,
+    /// What follows each `-L`.
+    pub folders: Vec<PathBuf>,
+}
+
 impl Arguments {
-    pub fn read(args: &[OsString]) -> Self {
-        let expand = |arg: &OsString| {
-            let word = arg.to_string_lossy().into_owned();
+    /// `base` is the folder that the compiler runs in.
+    pub fn read(args: &[OsString], base: &Path) -> Self {
+        let expand = |word: String| {
             // Reading a pipe would take its words away from clang.
-            let file = word.strip_prefix('@').filter(|file| std::path::Path::new(file).is_file());
+            let file = word.strip_prefix('@').map(|it| base.join(it)).filter(|it| it.is_file());
             let content = file.and_then(|file| fs::read_to_string(file).ok());
             content.and_then(|content| shlex::split(&content)).unwrap_or_else(|| vec![word])
         };
-        Self(args.iter().flat_map(expand).collect())
+        let words = args.iter().map(|arg| arg.to_string_lossy().into_owned()).collect();
+        let expand_all = |words: Vec<_>, _| words.into_iter().flat_map(expand).collect();
+        Self((0..MAX_NESTING).fold(words, expand_all))
+    }
+
+    /// Each word, with the next one if that is its value.
+    fn options(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        options(self.0.iter().map(String::as_str))
+    }
+
+    /// Whether the user has said how much debug information to write, even if that is none.
+    pub fn chooses_debug_level(&self) -> bool {
+        self.options().any(|(word, _)| {
+            // A level or a version may follow, as in `-g0`, `-gdwarf-4` and `--debug=3`.
+            let name = word.trim_end_matches(|it: char| it.is_ascii_digit());
+            DEBUG_LEVELS.contains(&name.trim_end_matches(['-', '=']))
+                && !["-gdwarf32", "-gdwarf64"].contains(&word)
+        })
+    }
+
+    /// Whether the user builds with one of clang's sanitizers.
+    pub fn sanitizes(&self) -> bool {
+        self.options().any(|(word, _)| word.starts_with("-fsanitize="))
+    }
+
+    /// The inputs, with those that are handed to the linker by `-Wl,` and `-Xlinker`.
+    pub fn inputs(&self) -> Inputs {
+        let (mut inputs, mut for_linker, mut language) = (Inputs::default(), Vec::new(), "none");
+        for (word, value) in self.options() {
+            if let Some(list) = word.strip_prefix("-Wl,") {
+                for_linker.extend(list.split(','));
+            } else if word == "-Xlinker" {
+                for_linker.extend(value);
+            } else if let Some(joined) = word.strip_prefix("-x") {
+                language = value.unwrap_or(joined);
+            } else if (word == "-" || !word.starts_with('-')) && is_source(word, language) {
+                inputs.has_sources = true;
+            } else {
+                inputs.add(word, value);
+            }
+        }
+        options(for_linker.into_iter()).for_each(|(word, value)| inputs.add(word, value));
+        inputs
     }
 
     /// Whether the user has said which devices to compile for, or that there is to be no OpenMP.
@@ -59,9 +141,7 @@ impl Arguments {
     /// Whether clang will link. Libraries added to `-v` or to a lone header would make it try.
     pub fn links(&self) -> bool {
         let mut has_input = false;
-        let mut words = self.0.iter().map(String::as_str);
-        while let Some(word) = words.next() {
-            let value = if TAKES_VALUE.contains(&word) { words.next() } else { None };
+        for (word, value) in self.options() {
             let language = word.strip_prefix("-x").map(|joined| value.unwrap_or(joined));
             if NO_LINK.contains(&word) || language.is_some_and(|name| name.ends_with("-header")) {
                 return false;
@@ -74,12 +154,46 @@ impl Arguments {
     }
 }
 
+impl Inputs {
+    fn add(&mut self, word: &str, value: Option<&str>) {
+        if let Some(joined) = word.strip_prefix("-l") {
+            self.libraries.push(value.unwrap_or(joined).into());
+        } else if let Some(joined) = word.strip_prefix("-L") {
+            self.folders.push(value.unwrap_or(joined).into());
+        } else if !word.starts_with('-') {
+            self.files.push(word.into());
+        }
+    }
+}
+
+fn options<'a>(
+    mut words: impl Iterator<Item = &'a str>,
+) -> impl Iterator<Item = (&'a str, Option<&'a str>)> {
+    std::iter::from_fn(move || {
+        let word = words.next()?;
+        Some((word, if TAKES_VALUE.contains(&word) { words.next() } else { None }))
+    })
+}
+
+/// Whether clang compiles a file as C or C++, given the `-x` before it.
+fn is_source(file: &str, language: &str) -> bool {
+    match language {
+        "none" => {
+            Language::of(Path::new(file)).is_some() || file.ends_with(".i") || file.ends_with(".ii")
+        }
+        _ => language.starts_with('c'),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn read(line: &str) -> Arguments {
-        Arguments::read(&line.split_whitespace().map(Into::into).collect::<Vec<_>>())
+        Arguments::read(
+            &line.split_whitespace().map(Into::into).collect::<Vec<_>>(),
+            Path::new("."),
+        )
     }
 
     #[test]
@@ -90,6 +204,16 @@ mod tests {
         }
         for line in ["", "-v", "-v -I x", "-c a.c", "a.c -E", "a.h -o a.pch", "-x c++-header a"] {
             assert!(!read(line).links(), "{line}");
+        }
+    }
+
+    #[test]
+    fn only_a_level_of_debug_information_is_a_choice() {
+        for line in ["-g", "-g0", "-g3", "-ggdb0", "-gdwarf-4", "-gmlt", "--debug", "--debug=2"] {
+            assert!(read(line).chooses_debug_level(), "{line}");
+        }
+        for line in ["-gz", "-gno-column-info", "-gcc-toolchain", "-gdwarf64", "-Xlinker -g"] {
+            assert!(!read(line).chooses_debug_level(), "{line}");
         }
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::arguments::Arguments;
 use super::probe::ask;
-use super::{Compiler, Language};
+use super::{Compiler, Language, check};
 use crate::runtime::Runtime;
 
 /// The entry points that its kernels call differ from one release to the next.
@@ -44,9 +44,12 @@ impl Flang {
     }
 
     /// The command that compiles or links with `args`, and all that offloading needs.
-    pub fn command(&self, args: &[OsString], runtime: &Runtime) -> Command {
-        let arguments = Arguments::read(args);
+    pub fn command(&self, args: &[OsString], runtime: &Runtime) -> Result<Command> {
+        let here = Path::new(".");
+        let arguments = Arguments::read(args, here);
         let mut command = Command::new(&self.path);
+        // No line tables are added: flang 22 passes the text of each clause without them, and
+        // crashes on some optimised kernels with them.
         command.args(DEFAULTS);
         if !arguments.chooses_targets() {
             command.arg(format!("-fopenmp-targets={}", self.triple)).arg("-nogpulib");
@@ -56,9 +59,12 @@ impl Flang {
                 command.arg("-L").arg(folder);
             }
             command.args(self.clang.runpath_flags(runtime)).arg(EXPORT_FLUSH);
+            if check::needs_checker(false, &arguments, here)? {
+                command.args(check::link_flags());
+            }
         }
         command.args(args);
-        command
+        Ok(command)
     }
 }
 

@@ -10,12 +10,21 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::Runtime;
+use crate::cache;
+use crate::runtime::{EXEC_ONLY, Runtime};
 use arguments::Arguments;
 pub use find::find;
 pub use flang::Flang;
+
+/// The link to libomp in a support folder.
+const LIBOMP: &str = "libomp.so";
+
+/// Only with these does a program tell the runtime its source lines and the text of its clauses,
+/// without which the runtime cannot see that the compiler has dropped a part of a section.
+const LINE_TABLES: &str = "-gline-tables-only";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Language {
@@ -32,16 +41,26 @@ pub struct Compiler {
     triple: String,
     has_libatomic: bool,
     linker_wrapper: PathBuf,
-    /// A cache folder with links to `omp.h` and libomp, its own or borrowed. Their real folder
-    /// would not do in a `RUNPATH`, since LLVM's libomptarget lies there too.
+    /// Stands for the compiler's file, and changes when that does.
+    fingerprint: String,
+    /// A cache folder with links to `omp.h` and libomp, its own or borrowed. It is better in a
+    /// `RUNPATH` than their real folder, since LLVM's libomptarget lies there too.
     support: PathBuf,
 }
 
 impl Compiler {
-    /// The command that compiles or links with `args`, and all that offloading needs.
-    pub fn command(&self, language: Language, args: &[OsString], runtime: &Runtime) -> Command {
-        let arguments = Arguments::read(args);
+    /// The command that compiles or links with `args` in the folder `base`, and all that
+    /// offloading needs.
+    pub fn command(
+        &self,
+        language: Language,
+        args: &[OsString],
+        base: &Path,
+        runtime: &Runtime,
+    ) -> Result<Command> {
+        let arguments = Arguments::read(args, base);
         let mut first = self.search_flags(language, runtime);
+        first.extend((!arguments.chooses_debug_level()).then(|| LINE_TABLES.into()));
         if arguments.chooses_targets() {
             first.push("-fopenmp".into());
         } else {
@@ -54,12 +73,14 @@ impl Compiler {
         // Whatever follows `--` is a file name.
         let (options, files) =
             args.split_at(args.iter().position(|arg| arg == "--").unwrap_or(args.len()));
-        command.args(never_unused(first)).args(check::expand(options, arguments.links()));
+        let has_checker =
+            arguments.links() && check::needs_checker(check::is_given(options), &arguments, base)?;
+        command.args(never_unused(first)).args(check::expand(options, has_checker));
         if arguments.links() {
             command.args(never_unused(self.link_flags()));
         }
-        command.args(files);
-        command
+        command.args(files).current_dir(base);
+        Ok(command)
     }
 
     /// The flags that make an x86-64 image. It needs none of LLVM's libraries for GPUs.
@@ -70,12 +91,10 @@ impl Compiler {
     /// The words before and after a user's arguments, for a command that finds libomp and our
     /// runtime but leaves offloading to those arguments.
     pub fn plain_command(&self, language: Language, runtime: &Runtime) -> [Vec<OsString>; 2] {
-        let search = never_unused(self.search_flags(language, runtime));
-        let before = [self.path.clone().into()].into_iter().chain(search);
-        // A linker with a sysroot, such as conda's, does not follow the RUNPATH of a library.
-        let needed = ["-Xlinker", "-rpath-link", "-Xlinker"].map(Into::into).into_iter();
-        let needed = needed.chain([runtime.folder().into()]).collect();
-        let after = [self.link_flags(), self.runpath_flags(runtime), needed].concat();
+        // clang takes the last level of debug information, so the user's wins over this one.
+        let first = [self.search_flags(language, runtime), vec![LINE_TABLES.into()]].concat();
+        let before = [self.path.clone().into()].into_iter().chain(never_unused(first));
+        let after = [self.link_flags(), self.runpath_flags(runtime)].concat();
         [before.collect(), never_unused(after).collect()]
     }
 
@@ -99,10 +118,25 @@ impl Compiler {
     ///
     /// These precede the user's. After them, `cmake --install` would leave an empty entry, which
     /// means the current folder.
+    ///
+    /// A folder that another user could fill one day stays out of the `RUNPATH`.
     fn runpath_flags(&self, runtime: &Runtime) -> Vec<OsString> {
-        let flags =
-            |folder: &Path| ["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), folder.into()];
-        [flags(runtime.folder()), flags(&self.support)].concat()
+        let flags = |option: &str, folder: &Path| {
+            vec!["-Xlinker".into(), option.into(), "-Xlinker".into(), folder.into()]
+        };
+        // Without the folder, the program must fail to start rather than find LLVM's libomptarget.
+        let ours = match runtime.is_exposed() {
+            true => always_needed(EXEC_ONLY),
+            false => flags("-rpath", runtime.folder()),
+        };
+        let libomp = match cache::is_exposed(&self.support) {
+            true => self.libomp().canonicalize().ok().and_then(|it| Some(it.parent()?.to_owned())),
+            false => Some(self.support.clone()),
+        };
+        let libomp = libomp.map(|folder| flags("-rpath", &folder)).unwrap_or_default();
+        // The linker looks for what other libraries need. One with a sysroot, such as conda's,
+        // does not follow their RUNPATH.
+        [ours, libomp, flags("-rpath-link", runtime.folder())].concat()
     }
 
     fn header(&self) -> PathBuf {
@@ -110,7 +144,7 @@ impl Compiler {
     }
 
     fn libomp(&self) -> PathBuf {
-        self.support.join("libomp.so")
+        self.support.join(LIBOMP)
     }
 }
 
@@ -123,6 +157,17 @@ impl Language {
             _ => None,
         }
     }
+}
+
+/// Whether a compiler will link, given these arguments.
+pub fn links(args: &[OsString]) -> bool {
+    Arguments::read(args, Path::new(".")).links()
+}
+
+/// The flags that make a program load a library of the runtime folder, whether it calls it or not.
+fn always_needed(file: &str) -> Vec<OsString> {
+    let library = format!("-l:{file}");
+    ["-Wl,--push-state,--no-as-needed", &library, "-Wl,--pop-state"].map(Into::into).into()
 }
 
 /// Wraps flags so that `-Werror` has nothing to say about those that a step has no use for.

@@ -1,7 +1,6 @@
 //! Finding out whether a compiler works, or what it lacks. A good answer is cached.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::find::candidates;
-use super::{Compiler, Language};
+use super::{Compiler, LIBOMP, Language};
 use crate::releases::CLANG_VERSIONS;
 use crate::runtime::Runtime;
-use crate::{cache, process};
+use crate::{cache, process, prune};
 
 const LIMIT: Duration = Duration::from_secs(120);
 
@@ -29,25 +28,36 @@ int main(void) {
 /// The compiler at `path`, if it can build a program for our runtime.
 pub fn probe(path: &Path, runtime: &Runtime) -> Result<Compiler> {
     let file = path.metadata()?;
-    let mut key = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), path, file.len(), file.modified()?).hash(&mut key);
-    let support = cache::root()?.join(format!("compiler-{:016x}", key.finish()));
-    let record = support.join("compiler.json");
+    let key = cache::name_for((env!("CARGO_PKG_VERSION"), path, file.len(), file.modified()?));
+    let root = cache::root()?;
+    let records = root.join("compilers");
+    let record = records.join(&key).with_extension("json");
 
     let cached = fs::read(&record).ok().and_then(|json| serde_json::from_slice(&json).ok());
     let is_whole = |known: &Compiler| {
         [&known.linker_wrapper, &known.header(), &known.libomp()].iter().all(|part| part.exists())
     };
     if let Some(compiler) = cached.filter(is_whole) {
+        for used in [&record, &compiler.support] {
+            _ = prune::mark_used(used);
+        }
         return Ok(compiler);
     }
-    let compiler = examine(path, support)?;
+    let compiler = examine(path, key, &root)?;
     build_trial(&compiler, runtime)?;
+    cache::create_folder(&records)?;
     cache::write(&record, &serde_json::to_vec(&compiler)?)?;
+    prune::mark_used(&record)?;
+    prune::within(&records, &prune::COMPILERS, |_| true);
+    // Programs find libomp through a support folder, so it stays for as long as that libomp does.
+    prune::within(&root, &prune::COMPILERS, |folder| {
+        let libomp = folder.join(LIBOMP);
+        libomp.is_symlink() && !libomp.exists()
+    });
     Ok(compiler)
 }
 
-fn examine(path: &Path, support: PathBuf) -> Result<Compiler> {
+fn examine(path: &Path, fingerprint: String, root: &Path) -> Result<Compiler> {
     let (oldest, newest) = CLANG_VERSIONS.into_inner();
     let needed = format!("Simrun needs clang {oldest} to {newest}");
     let version: u32 = ask(path, &["-E", "-dM", "-x", "c", "/dev/null"])?
@@ -81,7 +91,8 @@ fn examine(path: &Path, support: PathBuf) -> Result<Compiler> {
         triple: ask(path, &["-dumpmachine"])?,
         has_libatomic: library_of(path, "libatomic.so").is_some(),
         linker_wrapper,
-        support,
+        fingerprint,
+        support: root.join(format!("compiler-{}", cache::name_for((&header, &libomp)))),
     };
     cache::create_folder(&compiler.support)?;
     cache::link(&compiler.header(), &header)?;
@@ -108,8 +119,8 @@ fn build_trial(compiler: &Compiler, runtime: &Runtime) -> Result<()> {
     let folder = scratch.path();
     fs::write(folder.join("trial.c"), TRIAL)?;
     let args = ["-x", "c", "trial.c"].map(Into::into);
-    let mut command = compiler.command(Language::C, &args, runtime);
-    let build = process::watch(command.current_dir(folder).env("TMPDIR", folder), LIMIT)?;
+    let mut command = compiler.command(Language::C, &args, folder, runtime)?;
+    let build = process::watch(command.env("TMPDIR", folder), LIMIT)?;
     ensure!(
         build.succeeded(),
         "it cannot build a small offload program ({})\n{}",

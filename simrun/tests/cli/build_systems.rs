@@ -41,6 +41,11 @@ fn cmake_takes_two_words_and_clang_19() {
 }
 
 #[test]
+fn cmake_takes_check_in_the_flags_of_compiler_and_linker() {
+    built_with_cmake("CC=simcc CXX=simcxx CFLAGS=--check CXXFLAGS=--check LDFLAGS=--check", "");
+}
+
+#[test]
 fn make_builds_and_tests() {
     let sandbox = Sandbox::new();
     sandbox.copy("examples/vectors");

@@ -1,11 +1,11 @@
-//! Unpacking the runtime folder.
+//! The cache: unpacking the runtime folder, keeping builds, and pruning.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::sandbox::{Ran, Sandbox, eventually};
+use crate::sandbox::{Ran, Sandbox, WHERE, eventually};
 
 /// A command that prints the runtime folder, with the cache settings given.
 fn command(sandbox: &Sandbox, settings: &[(&str, &str)]) -> Command {
@@ -128,4 +128,127 @@ fn each_run_counts_as_a_use() {
     fs::File::open(&folder).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     unpack(&sandbox, &[("XDG_CACHE_HOME", "cache")]);
     assert!(folder.metadata().unwrap().mtime() > 0);
+}
+
+#[test]
+fn no_runpath_leads_below_a_folder_that_others_can_write_to() {
+    for setting in ["TMPDIR=$PWD/open", "HOME=$PWD/open", "XDG_CACHE_HOME=$PWD/link"] {
+        let sandbox = Sandbox::new();
+        sandbox.write("a.c", WHERE).write("s.toml", "program.source = 'a.c'");
+        sandbox.run("mkdir -m 1777 open").success();
+        sandbox.run("ln -s open link").success();
+        let run = |line: &str| {
+            let setting = setting.replace("$PWD", "\"$PWD\"");
+            sandbox.run(&format!("env -u XDG_CACHE_HOME sh -c '{setting} {line}'"))
+        };
+        run("simrun cc -c a.c").success();
+        run("simrun cc a.o -o a").assert_fails(0, "start only under `simrun exec`");
+        run("simrun cc a.o -o a").success();
+
+        let content = fs::read(sandbox.path("a")).unwrap();
+        for folder in ["/open/", "/link/"] {
+            assert!(memchr::memmem::find(&content, folder.as_bytes()).is_none(), "{setting}");
+        }
+        run("./a").assert_fails(127, "libstart-this-program-with-simrun-exec.so");
+        for line in ["simrun exec ./a", "simrun exec --isolation none ./a"] {
+            assert!(run(line).success().starts_with("device of 4"), "{setting}");
+        }
+        run("simrun test a.c -- --check").success();
+        run("simrun s.toml").success();
+    }
+}
+
+/// Runs a scenario whose program prints `WORD`. Returns that, and whether a kept build ran.
+fn run_scenario(sandbox: &Sandbox) -> (String, bool) {
+    let mut command = sandbox.command("simrun s.toml");
+    let report = Ran::of(command.env("XDG_CACHE_HOME", sandbox.path("cache"))).success();
+    (report.split('~').nth(1).unwrap().to_owned(), report.contains("/builds/"))
+}
+
+fn with_scenario(preamble: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    let main = "int main(int count, char **args) { printf(\"~%s~ %s\", word(), args[0]); }";
+    sandbox.write("a.c", format!("#include <stdio.h>\n{preamble}\n{main}"));
+    sandbox.write("s.toml", "program.source = 'a.c'\nprogram.flags = ['-Ifirst', '-Isecond']");
+    sandbox
+}
+
+#[test]
+fn a_kept_build_gives_way_to_a_header_that_was_not_there() {
+    let sandbox = with_scenario(
+        "#include <word.h>
+        #if __has_include(\"marker.h\")
+        #define WORD \"marked\"
+        #endif
+        // Only the host's side is compiled as a position-independent executable.
+        #if !defined __PIE__ && __has_include(\"device.h\")
+        #define WORD \"device\"
+        #endif
+        char *word(void) {
+          static char text[8];
+        #pragma omp target map(from : text)
+          __builtin_memcpy(text, WORD, sizeof WORD);
+          return text;
+        }",
+    );
+    for (header, content, word) in [
+        ("second/word.h", "#define WORD \"second\"", "second"),
+        ("first/word.h", "#define WORD \"first\"", "first"),
+        ("marker.h", "", "marked"),
+        ("device.h", "", "device"),
+    ] {
+        sandbox.write(header, content);
+        let runs = [run_scenario(&sandbox), run_scenario(&sandbox)];
+        assert_eq!(runs, [(word.into(), false), (word.into(), true)]);
+    }
+}
+
+#[test]
+fn old_builds_and_compiler_records_go_unless_they_are_in_use() {
+    let sandbox = with_scenario("char *word(void) { return \"\"; }");
+    sandbox.script(
+        "fill",
+        "mkdir -m 700 -p cache/simrun; cd cache/simrun
+        mkdir -p builds/old builds/running builds/large builds/recent builds/new compilers
+        mkdir compiler-gone compiler-installed
+        ln -s /absent compiler-gone/libomp.so; ln -s /bin/cat compiler-installed/libomp.so
+        cp /bin/cat builds/running; truncate -s 2G builds/large/main
+        touch -d '40 days ago' builds/old builds/running compilers/old.json compiler-*
+        touch -d '3 hours ago' builds/large; touch -d '2 hours ago' builds/recent compilers/recent.json",
+    );
+    sandbox.run("sh -e fill").success();
+    let root = sandbox.path("cache/simrun");
+    let mut running = Command::new(root.join("builds/running/cat"));
+    let mut running = running.stdin(Stdio::piped()).spawn().unwrap();
+    let maps = format!("/proc/{}/maps", running.id());
+    eventually(|| fs::read_to_string(&maps).unwrap().contains("running/cat"));
+
+    run_scenario(&sandbox);
+    running.wait().unwrap();
+    for gone in ["builds/old", "builds/large", "compilers/old.json", "compiler-gone"] {
+        assert!(!root.join(gone).exists(), "{gone}");
+    }
+    for kept in ["builds/running", "builds/recent", "builds/new", "compilers/recent.json"] {
+        assert!(root.join(kept).exists(), "{kept}");
+    }
+    assert!(root.join("compiler-installed").exists());
+}
+
+#[test]
+fn recordings_are_bounded_in_age_and_number() {
+    let sandbox = Sandbox::new();
+    sandbox.copy("simrun/tests/sources/last_writer.c");
+    sandbox.script(
+        "fill",
+        "mkdir -m 700 -p cache/simrun; cd cache/simrun; mkdir recordings; cd recordings
+        touch -d '40 days ago' old; touch -d '5 days ago' surplus; touch $(seq 1001)",
+    );
+    sandbox.run("sh -e fill").success();
+    sandbox.run("simrun cc last_writer.c -o app").success();
+    let mut explore = sandbox.command("simrun explore ./app");
+    let report = Ran::of(explore.env("XDG_CACHE_HOME", sandbox.path("cache"))).stdout;
+    assert!(report.contains("/recordings/"), "{report}");
+    let left = contents(&sandbox.path("cache/simrun/recordings"));
+    let has = |name: &str| left.contains_key(std::ffi::OsStr::new(name));
+    assert!(left.len() > 1001 && !has("old") && !has("surplus"));
 }

@@ -64,6 +64,97 @@ fn the_users_own_targets_replace_ours() {
     assert!(for_gpu.contains("amdgcn-amd-amdhsa") && !for_gpu.contains(our_image), "{for_gpu}");
 }
 
+#[test]
+fn line_tables_are_added_unless_the_user_chooses_a_level() {
+    let sandbox = Sandbox::new();
+    sandbox.write("outer", "@inner").write("inner", "-g0").write("a.c", "");
+    for compile in ["cc a.c", "c++ -x c++ a.c"] {
+        let level = |flags: &str| {
+            let plan = sandbox.run(&format!("simrun {compile} -### -c {flags}")).stderr;
+            let (_, rest) = plan.split_once("-debug-info-kind=")?;
+            Some(rest.starts_with("line-tables-only"))
+        };
+        let levels = ["", "-O2 -gsplit-dwarf", "-g", "-g0", "@outer"].map(level);
+        assert_eq!(levels, [Some(true), Some(true), Some(false), None, None], "{compile}");
+    }
+}
+
+#[test]
+fn a_build_script_gets_line_tables_unless_it_declines() {
+    let sandbox = Sandbox::new();
+    let script = "echo 'int main(void) {}' > a.c\n$CC -g0 a.c -o bare\n$CC a.c -o main
+        readelf -S main | grep -q debug_line && ! readelf -S bare | grep -q debug_line";
+    sandbox.write("t/build.sh", script).run("simrun test t").success();
+    assert_eq!(sandbox.run("simrun test t -- -g0").status, Some(1));
+}
+
+/// Reads on the host what only the device has changed, which only `--check` finds.
+const STALE: &str = "int stale(void) {
+  int a[4] = {0}, seen;
+#pragma omp target data map(to : a)
+  {
+#pragma omp target
+    a[0] = 1;
+    seen = a[0];
+  }
+  return seen > 1;
+}";
+
+fn with_objects_to_link() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("stale.c", STALE);
+    sandbox.write("main.c", "int stale(void); int main(void) { return stale(); }");
+    sandbox.run("simrun cc -c main.c").success();
+    for (name, flag) in [("plain", ""), ("checked", "--check")] {
+        for line in [
+            format!("simrun cc {flag} -fPIC -c stale.c -o {name}.o"),
+            format!("simrun cc {flag} -shared {name}.o -o lib{name}-shared.so"),
+            format!("ar rc lib{name}.a {name}.o"),
+            format!("ar rcT lib{name}-thin.a {name}.o"),
+        ] {
+            sandbox.run(&line).success();
+        }
+    }
+    sandbox
+}
+
+/// The ways to give the object `NAME.o` to a link.
+const LINKED_AS: [&str; 6] =
+    ["NAME.o", "libNAME.a", "-L . -lNAME", "libNAME-thin.a", "-Wl,-L.,-lNAME-shared", "@NAME.rsp"];
+
+#[test]
+fn check_at_the_link_needs_some_checked_input_and_checked_input_brings_the_checker() {
+    let sandbox = with_objects_to_link();
+    let link = |flag: &str, input: &str, name: &str| {
+        sandbox.write(&format!("{name}.rsp"), format!("{name}.o"));
+        let input = input.replace("NAME", name);
+        sandbox.run(&format!("simrun cc {flag} main.o {input} -lm -Wl,-rpath,$ORIGIN -o app"))
+    };
+    for input in LINKED_AS {
+        link("--check", input, "plain").assert_fails(2, "add --check to the compiler's flags too");
+        for flag in ["--check", ""] {
+            link(flag, input, "checked").success();
+            sandbox.run("env ./app").assert_fails(66, "stale");
+        }
+    }
+    sandbox.write("main.f90", "interface\ninteger function stale() bind(c)\nend\nend interface\nif (stale() /= 0) stop 1\nend");
+    sandbox.run("simrun fc main.f90 checked.o -o mixed");
+    sandbox.run("env ./mixed").assert_fails(66, "stale");
+    link("", "NAME.o", "plain").success();
+    sandbox.run("env ./app").success();
+}
+
+#[test]
+fn a_file_without_loads_or_stores_counts_as_checked() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.c", "int main(void) { return 0; }");
+    for flags in ["-O2", "-O2 -flto"] {
+        sandbox.run(&format!("simrun cc --check {flags} -c a.c")).success();
+        sandbox.run(&format!("simrun cc --check {flags} a.o -o a")).success();
+        sandbox.run("env ./a").success();
+    }
+}
+
 /// A machine whose `PATH` has only the compilers that a test gives it.
 struct Machine(Sandbox);
 

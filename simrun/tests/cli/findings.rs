@@ -49,7 +49,7 @@ fn a_finding_shows_the_line_the_construct_and_the_fix() {
     let filters = [("0x[0-9a-f]+", "ADDRESS"), ("offloading_[0-9a-f]+_[0-9a-f]+", "offloading_ID")];
     insta::with_settings!({ filters => filters }, {
         insta::assert_snapshot!("host_pointer", shown("pointer_not_mapped.c", "-g"));
-        insta::assert_snapshot!("without_debug_information", shown("pointer_not_mapped.c", ""));
+        insta::assert_snapshot!("without_debug_information", shown("pointer_not_mapped.c", "-g0"));
     });
 }
 

@@ -23,6 +23,7 @@ mod programs;
 mod runtime;
 mod sandbox;
 mod scenario;
+mod sections;
 mod stress;
 mod sweep;
 mod test;

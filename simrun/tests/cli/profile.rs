@@ -67,7 +67,7 @@ fn a_failed_copy_is_marked_and_moves_no_bytes() {
 
 #[test]
 fn without_debug_information_a_kernels_name_gives_its_line() {
-    let profile = wasteful("").run("simrun profile ./a.out").success();
+    let profile = wasteful("-g0").run("simrun profile ./a.out").success();
     assert!(waste(&profile).contains("memory to device | target at line 10 in wasteful"));
     assert!(profile.contains("Compile with -g"), "{profile}");
 }

@@ -96,13 +96,6 @@ fn impossible_sections_are_refused() {
 }
 
 #[test]
-fn a_strided_section_that_the_compiler_lost_stops_the_program() {
-    let body =
-        "struct { int x, a[4][4]; } s;\n#pragma omp target update to(s.a[1 : 2][1 : 2], s.x)";
-    run_main(body).assert_fails(1, "clang left out the place or shape of a strided section");
-}
-
-#[test]
 fn a_fill_that_fails_stops_the_program() {
     for fill in [
         "omp_target_memset(p, 0, 9, 0);",

@@ -1,35 +1,37 @@
 //! Builds that are kept for as long as nothing that they were made from changes.
 //!
-//! A recipe's folder holds the list of files that its last build read, and that build, in a folder
-//! named after their content.
+//! A build's folder is named after its recipe, and after the path and content of each file that
+//! the preprocessor reads. The preprocessor is asked anew each time: an earlier list would miss a
+//! new header that hides another, or that `__has_include` finds.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use simrun_scenario::Source;
 
 use crate::builder::{self, Builder};
-use crate::cache;
-
-const INPUTS: &str = "inputs.json";
+use crate::{cache, prune};
 
 /// Variables through which clang finds files or takes flags.
 const VARIABLES: [&str; 5] =
     ["CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CCC_OVERRIDE_OPTIONS"];
 
-/// The place of one recipe: compilers, sources and flags.
+/// The place of one build.
+#[derive(PartialEq)]
 pub struct Entry {
     folder: PathBuf,
-    base: PathBuf,
-    opened: SystemTime,
 }
 
 impl Entry {
-    /// None if the compiler could not list all that the build reads.
-    pub fn of(builder: &Builder, source: &Source, base: &Path) -> Result<Option<Self>> {
+    /// None if the compiler could not list all that the build reads. `rules` has the preprocessor
+    /// write that list, as rules for `make`.
+    pub fn of(
+        builder: &Builder,
+        source: &Source,
+        base: &Path,
+        rules: impl FnOnce() -> Result<Option<Vec<String>>>,
+    ) -> Result<Option<Self>> {
         let mut flags = source.libraries.iter().flat_map(|it| &it.flags).chain(&source.flags);
         let mut paths = source.libraries.iter().map(|it| &it.path).chain([&source.path]);
         let is_for_clang =
@@ -37,55 +39,48 @@ impl Entry {
         if !paths.all(is_for_clang) || !flags.all(|flag| names_no_input(flag)) {
             return Ok(None);
         }
-        let (base, mut hasher) = (base.canonicalize()?, DefaultHasher::new());
-        builder.identify(&mut hasher);
-        (source, &base, VARIABLES.map(env::var_os)).hash(&mut hasher);
-        let folder = cache::root()?.join("builds").join(format!("{:016x}", hasher.finish()));
-        Ok(Some(Self { folder, base, opened: SystemTime::now() }))
+        let base = base.canonicalize()?;
+        let inputs = rules()?.and_then(|rules| {
+            rules.iter().map(|rule| prerequisites(rule, &base)).collect::<Option<Vec<_>>>()
+        });
+        let Some(inputs) = inputs else { return Ok(None) };
+        let key = (builder.identity(), source, &base, VARIABLES.map(env::var_os), inputs);
+        Ok(Some(Self { folder: cache::root()?.join("builds").join(cache::name_for(key)) }))
     }
 
-    /// The folder of a build that is still current.
-    pub fn find(&self) -> Option<PathBuf> {
-        let inputs: Vec<PathBuf> =
-            serde_json::from_slice(&fs::read(self.folder.join(INPUTS)).ok()?).ok()?;
-        self.place(&inputs).ok().filter(|place| place.join(builder::EXECUTABLE).is_file())
+    /// The folder of the build, if it is kept.
+    pub fn find(&self) -> Option<&Path> {
+        prune::mark_used(&self.folder).ok()?;
+        self.folder.join(builder::EXECUTABLE).is_file().then_some(&self.folder)
     }
 
-    /// Keeps a copy of a build, given the rules for `make` that the compiler wrote.
-    pub fn store(&self, built: &Path, dependency_files: &[PathBuf]) -> Result<()> {
-        let mut inputs = Vec::new();
-        for file in dependency_files {
-            let rule = fs::read_to_string(file)?.replace("\\\n", " ").replace("$$", "$");
-            let words = shlex::split(&rule).context("a file's name has a quote")?;
-            inputs.extend(words.iter().skip(1).map(|word| self.base.join(word)));
-        }
-        let place = self.place(&inputs)?;
-        for input in &inputs {
-            ensure!(input.metadata()?.modified()? < self.opened, "it changed during the build");
-        }
-        cache::create_folder(&self.folder)?;
-        let copy = tempfile::tempdir_in(&self.folder)?;
+    /// Keeps a copy of a build.
+    pub fn store(&self, built: &Path) -> Result<()> {
+        let builds = self.folder.parent().unwrap_or(&self.folder);
+        cache::create_folder(builds)?;
+        prune::within(builds, &prune::BUILDS, |_| true);
+        let copy = tempfile::tempdir_in(builds)?;
         for file in fs::read_dir(built)? {
             let file = file?;
             cache::write(&copy.path().join(file.file_name()), &fs::read(file.path())?)?;
         }
-        cache::write(&self.folder.join(INPUTS), &serde_json::to_vec(&inputs)?)?;
-        Ok(fs::rename(copy.path(), place)?)
+        Ok(fs::rename(copy.path(), &self.folder)?)
     }
+}
 
-    fn place(&self, inputs: &[PathBuf]) -> Result<PathBuf> {
-        let mut hasher = DefaultHasher::new();
-        for input in inputs {
-            (input, fs::read(input)?).hash(&mut hasher);
-        }
-        Ok(self.folder.join(format!("{:016x}", hasher.finish())))
-    }
+/// Each file that a rule names, after a digest of its content. None if one cannot be read.
+fn prerequisites(rule: &str, base: &Path) -> Option<Vec<(String, String)>> {
+    let words = shlex::split(&rule.replace("\\\n", " ").replace("$$", "$"))?;
+    let digest = |file: String| Some((cache::name_for(fs::read(base.join(&file)).ok()?), file));
+    words.into_iter().skip(1).map(digest).collect()
 }
 
 /// Whether a flag is known to bring in no file but headers, and to write none.
 fn names_no_input(flag: &str) -> bool {
-    let is_switch = flag.starts_with("-f") && !flag.contains('=')
-        || flag.starts_with("-W") && !flag.contains(',');
+    // Some switches read a profile or a module cache under a default name.
+    let reads_more = flag.contains('=') || flag.contains("profile") || flag.contains("module");
+    let is_switch =
+        flag.starts_with("-f") && !reads_more || flag.starts_with("-W") && !flag.contains(',');
     is_switch
         || ["-lm", "-ldl", "-pthread", "-w"].contains(&flag)
         || ["-D", "-U", "-I", "-O", "-g", "-march=", "-std=", "-fopenmp-version="]
