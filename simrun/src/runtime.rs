@@ -84,8 +84,7 @@ impl Runtime {
     }
 
     fn bad_links(&self) -> impl Iterator<Item = (PathBuf, &'static Path)> {
-        let links = SONAMES.into_iter().map(|name| (name, LIBRARY)).chain([(EXEC_ONLY, REDIRECT)]);
-        let links = links.map(|(name, target)| (self.folder.join(name), Path::new(target)));
+        let links = links().map(|(name, target)| (self.folder.join(name), Path::new(target)));
         links.filter(|(path, target)| !path.read_link().is_ok_and(|found| found == *target))
     }
 
@@ -99,6 +98,11 @@ impl Runtime {
     }
 }
 
+/// The name and target of each symbolic link in the folder.
+fn links() -> impl Iterator<Item = (&'static str, &'static str)> {
+    SONAMES.into_iter().map(|name| (name, LIBRARY)).chain([(EXEC_ONLY, REDIRECT)])
+}
+
 /// Writes the runtime folder of a package below `prefix`.
 pub fn install(prefix: &Path) -> io::Result<()> {
     let folder = prefix.join(INSTALLED);
@@ -109,7 +113,7 @@ pub fn install(prefix: &Path) -> io::Result<()> {
         let mode = if name.contains('.') { 0o644 } else { 0o755 };
         fs::set_permissions(folder.join(name), Permissions::from_mode(mode))?;
     }
-    SONAMES.iter().try_for_each(|name| symlink(LIBRARY, folder.join(name)))?;
+    links().try_for_each(|(name, target)| symlink(target, folder.join(name)))?;
     fs::write(folder.join(BUILD_ID), DIGEST)
 }
 
