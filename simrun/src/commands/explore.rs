@@ -192,7 +192,7 @@ fn report(trial: &Trial, outcome: &Group, good: &Group) -> Result<()> {
     let recording = Recording { config, env, ranks: run.outcome.observed()?.steps()? };
     let folder = match &trial.options.save {
         Some(folder) => folder.clone(),
-        None => cache::root()?.join("recordings"),
+        None => cache::recordings()?,
     };
     cache::create_folder(&folder)?;
     let stem = format!("{}-seed{seed}", trial.program_name());

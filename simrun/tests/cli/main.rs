@@ -26,6 +26,7 @@ mod programs;
 mod runtime;
 mod sandbox;
 mod scenario;
+mod sections;
 mod signals;
 mod streams;
 mod stress;
