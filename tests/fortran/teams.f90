@@ -53,7 +53,7 @@ contains
     !$omp target parallel num_threads(300) map(from: widest)
     if (omp_get_thread_num() == 0) widest = omp_get_num_threads()
     !$omp end target parallel
-    if (widest /= 256) error stop 'limit'
+    if (widest /= 300) error stop 'limit'
   end subroutine
 
   subroutine teams_run_side_by_side()

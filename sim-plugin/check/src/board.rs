@@ -34,8 +34,10 @@ pub struct Board {
     granules_used: AtomicUsize,
     pub incidents_used: AtomicUsize,
     pub recorders_used: AtomicUsize,
+    /// The locks of the last recorders, which threads share once the others are taken.
+    pub recorder_locks: [AtomicBool; 128],
     pub incidents: [Incident; 1024],
-    /// One for each thread that runs kernels.
+    /// What the threads that run kernels have touched.
     pub recorders: [UnsafeCell<Recorder>; 1024],
     /// The offset in the file of each granule's states, or zero.
     tables: [[AtomicUsize; TABLE_LEN]; SPACES],

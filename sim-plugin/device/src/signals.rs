@@ -16,7 +16,8 @@ pub fn catch_crashes() {
     }
 }
 
-unsafe extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    simrun_sim_executor::stop_if_libomp_lacks_threads(signal);
     // SAFETY: these are what the system passes to a handler.
     let (info, context) = unsafe { (&*info, &mut *context.cast::<libc::ucontext_t>()) };
     let fault = Fault::new(info, context);

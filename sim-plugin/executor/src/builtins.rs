@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 
 use crate::crash::{self, Cause};
 use crate::thunks::{Target, Thunks};
-use crate::{flang, openmp};
+use crate::{flang, teams};
 
 /// What kernels can ask about their device.
 #[derive(Default)]
@@ -42,9 +42,6 @@ const PER_DEVICE: [(&str, Target<DeviceState>); 5] = [
     ("__llvm_omp_indirect_call_lookup", indirect_call_lookup),
 ];
 
-const TEAM_MEMORY: [&str; 2] =
-    ["llvm_omp_target_dynamic_shared_alloc", "llvm_omp_get_dynamic_shared"];
-
 pub struct Builtins(Thunks<DeviceState>);
 
 impl Builtins {
@@ -61,21 +58,21 @@ impl Builtins {
         let function = match name {
             "__cxa_atexit" => add_exit_handler as *const (),
             "exit" | "_exit" | "_Exit" | "quick_exit" => exit as *const (),
-            _ if TEAM_MEMORY.contains(&name) => openmp::team_memory as *const (),
             _ => {
                 // Fortran adds an underscore to a routine that is declared `external`.
                 let plain = name.strip_suffix('_').unwrap_or(name);
                 let index = PER_DEVICE.iter().position(|it| it.0 == plain);
-                return index.map(|index| self.0.entry(index)).or_else(|| flang::find(name));
+                let own = index.map(|index| self.0.entry(index));
+                return own.or_else(|| teams::find(name)).or_else(|| flang::find(name));
             }
         };
         Some(function as usize)
     }
 }
 
-/// Whether the device's version of a routine calls libomp.
+/// Whether the device's version of a routine has to do with teams, which are built on libomp.
 pub fn needs_openmp(name: &str) -> bool {
-    TEAM_MEMORY.contains(&name) || flang::find(name).is_some()
+    teams::find(name).is_some() || flang::find(name).is_some()
 }
 
 /// What stands in for the offload runtime's routines, so that an image that merely names one loads.

@@ -175,3 +175,12 @@ pub fn end(cause: Cause, fault: Option<&Fault>) -> ! {
     // SAFETY: the call has no preconditions.
     unsafe { libc::_exit(1) }
 }
+
+/// Ends this process with an error that is no fault of the device code. A signal handler may call it.
+pub(crate) fn stop(error: fmt::Arguments<'_>) -> ! {
+    static IS_SAID: std::sync::Once = std::sync::Once::new();
+    save_output();
+    IS_SAID.call_once(|| eprintln!("simrun: error: {error}"));
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::_exit(1) }
+}

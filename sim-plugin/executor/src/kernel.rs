@@ -5,16 +5,19 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{flang, openmp, stack};
+use crate::openmp;
+use crate::teams::{self, Launch, on_large_stack};
 
 /// What an image's code may do with libomp, judged by its imports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OpenMpUse {
     /// Nothing, so any thread will do.
     None,
-    /// It starts teams and threads, or asks about them.
+    /// It starts teams and threads, or asks about teams.
     Runs,
-    /// It may also set control variables.
+    /// It may also ask for a thread's number, or how many there are.
+    CountsThreads,
+    /// It may also set control variables, or call a library that uses libomp in any way.
     Configures,
 }
 
@@ -51,14 +54,15 @@ impl Kernel {
         (self.0 & ((1 << USE_SHIFT) - 1)) as usize
     }
 
-    fn uses(self, openmp: OpenMpUse) -> bool {
-        self.0 >> USE_SHIFT & USE_MASK >= openmp as u64
+    fn openmp_use(self) -> OpenMpUse {
+        use OpenMpUse::*;
+        [None, Runs, CountsThreads, Configures][(self.0 >> USE_SHIFT & USE_MASK) as usize]
     }
 
     /// Whether the kernel would notice that the calling thread is not a fresh initial thread.
     #[inline]
     pub fn needs_other_thread(self) -> bool {
-        self.uses(OpenMpUse::Runs) && !openmp::is_like_new_thread()
+        self.openmp_use() != OpenMpUse::None && !openmp::is_like_new_thread()
     }
 
     /// Runs the kernel on this thread. `threads` limits each team. Zero leaves a size open.
@@ -77,30 +81,30 @@ impl Kernel {
         arguments: &[u64],
     ) -> io::Result<()> {
         // SAFETY: the caller's promise.
-        let call = || unsafe { self.call(arguments) }.map(drop);
-        if self.0 & ONE_TEAM != 0 {
-            return flang::run_teams(teams, threads, shared_bytes, &call);
-        }
-        let has_limits = threads > 0 || shared_bytes > 0;
-        if self.uses(if has_limits { OpenMpUse::Runs } else { OpenMpUse::Configures }) {
-            openmp::in_own_task(threads, shared_bytes, call)
-        } else {
+        let call = || unsafe { self.call(arguments) };
+        let launch = Launch { teams, threads, shared_bytes, openmp: self.openmp_use() };
+        if launch.openmp == OpenMpUse::None {
             call()
+        } else if self.0 & ONE_TEAM != 0 {
+            teams::run_each_team(launch, &call);
+            Ok(())
+        } else {
+            teams::run_initial_thread(launch, call)
         }
     }
 
     /// # Safety
     /// As for `run`.
     #[inline]
-    unsafe fn call(self, arguments: &[u64]) -> io::Result<u64> {
+    unsafe fn call(self, arguments: &[u64]) -> io::Result<()> {
         let address = self.address();
         if self.0 & TAKES_TABLE == 0 {
             // SAFETY: the caller's promise.
-            return unsafe { stack::call(address, NO_ENVIRONMENT, arguments) };
+            return unsafe { on_large_stack(address, NO_ENVIRONMENT, arguments) };
         }
         let table: SmallVec<[&u64; 64]> = arguments.iter().chain([&NO_ENVIRONMENT]).collect();
         // SAFETY: the caller's promise.
-        unsafe { stack::call(address, table.as_ptr().expose_provenance() as u64, &[]) }
+        unsafe { on_large_stack(address, table.as_ptr().expose_provenance() as u64, &[]) }
     }
 }
 

@@ -17,6 +17,7 @@ mod program_openmp;
 mod reach;
 mod request;
 mod stack;
+mod teams;
 mod thunks;
 
 pub use checker::checker_board;
@@ -27,3 +28,4 @@ pub use loader::Loader;
 pub use program_openmp::{bound_processors, remove_marker_file};
 pub use reach::stays_within;
 pub use request::{Load, Loaded, Reply, Request};
+pub use teams::stop_if_libomp_lacks_threads;

@@ -44,6 +44,7 @@ fn catch(is_wanted: impl Fn(c_int) -> bool) {
 }
 
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    simrun_sim_executor::stop_if_libomp_lacks_threads(signal);
     // SAFETY: these are what the system passes to a handler.
     let (details, fault) = unsafe { (&*info, Fault::new(&*info, &*context.cast())) };
     explain(&fault);

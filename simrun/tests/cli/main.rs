@@ -25,5 +25,6 @@ mod sandbox;
 mod scenario;
 mod stress;
 mod sweep;
+mod teams;
 mod test;
 mod trace;

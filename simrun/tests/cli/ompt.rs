@@ -21,7 +21,7 @@ fn build(sandbox: &Sandbox, clang: u32, program: &str) -> &'static str {
     sandbox.write("observed.c", program);
     sandbox.run("clang-19 -fopenmp -shared -fPIC tool.c -o tool.so").success();
     sandbox.run(&format!("env SIMRUN_CC=clang-{clang} simrun cc -rdynamic observed.c")).success();
-    "KMP_TEAMS_THREAD_LIMIT=3 OMP_TOOL_LIBRARIES=./tool.so timeout 120 simrun exec --devices 2 ./a.out"
+    "OMP_TOOL_LIBRARIES=./tool.so timeout 120 simrun exec --devices 2 ./a.out"
 }
 
 #[test]

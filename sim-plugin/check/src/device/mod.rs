@@ -4,13 +4,12 @@ mod incident;
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub use incident::{Incident, Taken};
 use simrun_findings::Kind;
 
 use crate::board::{self, Board, Piece, Space};
-use crate::race::Recorder;
 use crate::state::{self, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
 use crate::{Access, seen};
 
@@ -125,17 +124,33 @@ fn is_undefined(access: Access) -> bool {
             .all(|piece| unsafe { state::is_still_poison(piece.address, piece.states, UNDEFINED) })
 }
 
+/// Notes an access for the search for races.
+///
+/// The first threads to come here each get a recorder of their own, which needs no lock. Kernels may
+/// have many more threads than the board has recorders, so all later threads share the last few.
 #[inline(never)]
 fn record(board: &Board, address: usize, len: usize, is_write: bool, caller: usize) {
     thread_local! {
-        static RECORDER: Cell<Option<Option<*mut Recorder>>> = const { Cell::new(None) };
+        /// The thread's place in the order of arrival.
+        static NUMBER: Cell<Option<usize>> = const { Cell::new(None) };
     }
-    let recorder = RECORDER.with(|own| {
-        let claim = || board.recorders.get(board.recorders_used.fetch_add(1, Relaxed));
-        let recorder = own.get().unwrap_or_else(|| claim().map(|it| it.get()));
-        own.set(Some(recorder));
-        recorder
-    });
-    // SAFETY: it is this thread's, and the program reads it only between traced kernels.
-    recorder.inspect(|it| unsafe { &mut **it }.add(Access::new(address, len, is_write, caller)));
+    let number = NUMBER.get().unwrap_or_else(|| board.recorders_used.fetch_add(1, Relaxed));
+    NUMBER.set(Some(number));
+    let locks = &board.recorder_locks;
+    let (own, shared) = board.recorders.split_at(board.recorders.len() - locks.len());
+    let access = Access::new(address, len, is_write, caller);
+    if let Some(recorder) = own.get(number) {
+        // SAFETY: it is this thread's, and the program reads it only between traced kernels.
+        return unsafe { &mut *recorder.get() }.add(access);
+    }
+    // A thread never waits for a lock, since its holder may have no processor, or may have crashed.
+    let mut index = (number - own.len()) % shared.len();
+    while locks[index].swap(true, Acquire) {
+        index = (index + 1) % shared.len();
+        board.recorders_used.fetch_max(board.recorders.len(), Relaxed);
+        std::thread::yield_now();
+    }
+    // SAFETY: this thread holds its lock, and the program reads it only between traced kernels.
+    unsafe { &mut *shared[index].get() }.add(access);
+    locks[index].store(false, Release);
 }

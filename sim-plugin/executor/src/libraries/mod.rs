@@ -45,6 +45,8 @@ struct Object {
 /// What a library with device images calls from its constructor.
 const REGISTER: &str = "__tgt_register_lib";
 
+const LIBOMP: [&str; 2] = ["libomp.so.5", "libomp.so"];
+
 pub(crate) fn is_offload_runtime(name: &str) -> bool {
     name.starts_with("libomptarget.")
 }
@@ -55,7 +57,7 @@ pub(crate) fn library_holds(name: &str, address: usize) -> bool {
 }
 
 /// The libraries of an image that the file `origin` carries. Those that the program has loaded are
-/// the very same files.
+/// the very same files. The program's libomp comes last, if the image lists none.
 pub fn find_libraries(image: &ParsedImage<'_>, origin: &Path) -> Vec<Library> {
     let search_path = search_path(image.elf(), origin);
     let library = |name: &&str| {
@@ -66,7 +68,10 @@ pub fn find_libraries(image: &ParsedImage<'_>, origin: &Path) -> Vec<Library> {
         }
         Library { name: (*name).to_owned(), files }
     };
-    image.needed().iter().map(library).collect()
+    // The device's teams are built on libomp, which `--as-needed` drops from an image that calls only them.
+    let is_listed = image.needed().iter().any(|name| LIBOMP.contains(name));
+    let unlisted = LIBOMP.iter().find(|name| !is_listed && loaded::find(name).is_some());
+    image.needed().iter().chain(unlisted).map(library).collect()
 }
 
 fn add_files(

@@ -7,7 +7,7 @@ use super::Loader;
 use super::module::{Binding, Module};
 use crate::image::Import;
 use crate::libraries::{is_offload_runtime, thread_local_of};
-use crate::{Library, OpenMpUse, ParsedImage, builtins, flang};
+use crate::{Library, OpenMpUse, ParsedImage, builtins, flang, openmp, teams};
 
 /// Weak imports of the C start-up files. Looking for them would load every listed library.
 const START_UP_HOOKS: [&str; 3] =
@@ -58,13 +58,14 @@ impl<'a> Binder<'a> {
     }
 
     fn bind(&mut self, import: &Import<'_>) -> Option<Binding> {
-        if START_UP_HOOKS.contains(&import.name) {
+        if START_UP_HOOKS.contains(&import.name) || teams::needs_libomp_teams(import.name) {
             return None;
         }
         if let Some(address) = self.loader.builtins.find(import.name) {
             if builtins::needs_openmp(import.name) {
-                let name = "omp_get_team_num";
-                self.in_any_library(&Import { name, version: None, ..*import });
+                let name = openmp::ANY_ROUTINE;
+                self.in_any_library(&Import { name, version: None, ..*import })?;
+                self.openmp = self.openmp.max(openmp::use_of(import.name));
             }
             return Some(Binding::Address(address));
         }

@@ -98,6 +98,7 @@ impl Loader {
                 providers.into_values().collect(),
             )
         }?;
+        crate::teams::forget_combined_loops();
         let base = module.object.base;
         self.modules().insert(load.module, Arc::new(module));
         Ok(Loaded { base, openmp, providers: numbers })
