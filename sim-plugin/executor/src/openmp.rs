@@ -1,5 +1,6 @@
 //! The libomp that kernels run their threads on.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::sync::{Once, OnceLock};
@@ -50,6 +51,9 @@ pub(crate) struct Libomp {
     new_task: unsafe extern "C" fn(Location, c_int, c_int, usize, usize, usize) -> Pointer,
     begin_task: unsafe extern "C" fn(Location, c_int, Pointer),
     end_task: unsafe extern "C" fn(Location, c_int, Pointer),
+    /// An address that belongs to the thread's current task. Since libomp 16.
+    current_task: Option<extern "C" fn(c_int) -> usize>,
+    in_explicit_task: Option<Getter>,
     pub push_threads: unsafe extern "C" fn(Location, c_int, c_int),
     pub fork: unsafe extern "C" fn(Location, c_int, Outlined, ...),
     pub begin_serial_region: unsafe extern "C" fn(Location, c_int),
@@ -91,6 +95,8 @@ impl Libomp {
                 new_task: library.function("__kmpc_omp_task_alloc")?,
                 begin_task: library.function("__kmpc_omp_task_begin_if0")?,
                 end_task: library.function("__kmpc_omp_task_complete_if0")?,
+                current_task: library.function("__kmpc_omp_get_target_async_handle_ptr"),
+                in_explicit_task: library.function("omp_in_explicit_task"),
                 push_threads: library.function("__kmpc_push_num_threads")?,
                 fork: library.function("__kmpc_fork_call")?,
                 begin_serial_region: library.function("__kmpc_serialized_parallel")?,
@@ -230,6 +236,21 @@ pub(crate) fn is_like_new_thread() -> bool {
     OF_NEW_THREAD.get() == Some(&situation)
 }
 
+thread_local! {
+    /// The innermost task that `in_own_task` has made on this thread.
+    static OWN_TASK: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+fn current_task() -> Option<usize> {
+    libomp().current_task.map(|current| current(thread_id()))
+}
+
+/// `omp_in_explicit_task`. The task that `in_own_task` makes stands for a team's initial task.
+pub(crate) extern "C" fn in_explicit_task() -> c_int {
+    let is_explicit = libomp().in_explicit_task.is_some_and(|ask| ask() != 0);
+    (is_explicit && OWN_TASK.get().is_none_or(|own| Some(own) != current_task())).into()
+}
+
 /// Runs `work` in a task of its own, so that the control variables that it sets end with it.
 pub(crate) fn in_own_task<T>(work: impl FnOnce() -> T) -> T {
     let (libomp, thread) = (libomp(), thread_id());
@@ -238,7 +259,9 @@ pub(crate) fn in_own_task<T>(work: impl FnOnce() -> T) -> T {
     unsafe {
         let task = (libomp.new_task)(location, thread, TIED, TASK_BYTES, 0, 0);
         (libomp.begin_task)(location, thread, task);
+        let outer = OWN_TASK.replace(current_task());
         let result = work();
+        OWN_TASK.set(outer);
         (libomp.end_task)(location, thread, task);
         result
     }

@@ -94,6 +94,25 @@ fn a_region_has_its_own_clause_up_to_the_limit() {
 }
 
 #[test]
+fn a_team_starts_in_an_implicit_task_with_fresh_settings() {
+    let source = r#"#include "check.h"
+        int main(void) {
+          int wrong = 0;
+        #pragma omp target teams num_teams(20) thread_limit(5) reduction(+ : wrong)
+          {
+            int in_task = 0;
+        #pragma omp parallel if(0)
+        #pragma omp task shared(in_task)
+            in_task = omp_in_explicit_task();
+            wrong += !in_task + omp_in_explicit_task() + (omp_get_max_threads() != 5);
+            omp_set_num_threads(3);
+          }
+          printf("%d\n", wrong);
+        }"#;
+    assert_prints(&build(source, ""), "", "0\n");
+}
+
+#[test]
 fn each_team_has_its_own_memory_and_sees_the_usual_default_device() {
     let source = r#"#include "check.h"
         void *llvm_omp_target_dynamic_shared_alloc(void);
@@ -158,7 +177,7 @@ fn a_crash_in_any_team_is_found_at_its_line() {
 
 #[test]
 fn a_lack_of_threads_is_an_error_and_no_finding() {
-    // The first kernel leaves the process that runs the second no address space for a stack.
+    // The first kernel leaves the process that runs the second too little address space for more stacks.
     for construct in ["teams num_teams(2)", "parallel num_threads(64)"] {
         let source = format!(
             r#"#include "check.h"
@@ -168,7 +187,7 @@ fn a_lack_of_threads_is_an_error_and_no_finding() {
               {{
                 long pages;
                 fscanf(fopen("/proc/self/statm", "r"), "%ld", &pages);
-                setrlimit(RLIMIT_AS, &(struct rlimit){{4096 * pages + (1 << 20), -1}});
+                setrlimit(RLIMIT_AS, &(struct rlimit){{4096 * pages + (4 << 20), -1}});
               }}
             #pragma omp target {construct}
               puts("started");

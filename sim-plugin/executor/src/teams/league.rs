@@ -33,6 +33,7 @@ pub fn find(name: &str) -> Option<*const ()> {
             "omp_get_team_num" => team_number as _,
             "omp_get_num_teams" => team_count as _,
             "omp_get_thread_limit" => thread_limit as _,
+            "omp_in_explicit_task" => openmp::in_explicit_task as _,
             "omp_get_max_teams" => get::<TEAMS> as _,
             "omp_get_teams_thread_limit" => get::<THREAD_LIMIT> as _,
             _ => return None,

@@ -162,8 +162,9 @@ unsafe extern "C" fn run_thread(thread: *const c_int, number: *const c_int, regi
 /// For a signal handler to call first. libomp aborts when it cannot create a thread, and that must
 /// end the run with an error instead of being reported as the kernel's crash.
 pub fn stop_if_libomp_lacks_threads(signal: c_int) {
-    let threads = GATHERING.get();
-    if signal == libc::SIGABRT && threads > 0 {
+    if signal == libc::SIGABRT
+        && let threads @ 1.. = GATHERING.get()
+    {
         stop_for_lack_of_threads(format_args!("libomp failed to form a team of {threads}"));
     }
 }
