@@ -6,29 +6,46 @@
 use std::collections::HashSet;
 
 use yaxpeax_arch::LengthedInstruction;
-use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand};
+use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
 
 /// The search gives up after this many instructions, or about half a millisecond.
 const MOST_INSTRUCTIONS: usize = 5000;
 
 /// Whether all that can run from the offset `entry` lies in `code`.
 pub fn stays_within(code: &[u8], entry: usize) -> bool {
+    exits(code, entry).is_some_and(|exits| exits.is_empty())
+}
+
+/// The ways out of `code` from the offset `entry`, if all are jumps through pointers at fixed places, as
+/// calls of imports are. Each is given as the pointer's offset from the start of `code`, wrapping around.
+/// A function whose address is taken counts as called, since an import may call it back.
+pub(crate) fn exits(code: &[u8], entry: usize) -> Option<Vec<usize>> {
     let (decoder, mut seen, mut open) = (InstDecoder::default(), HashSet::new(), vec![entry]);
+    let mut exits = Vec::new();
     while let Some(at) = open.pop() {
         if !seen.insert(at) {
             continue;
         }
-        let instruction = code.get(at..).and_then(|bytes| decoder.decode_slice(bytes).ok());
-        let successors =
-            instruction.and_then(|it| successors(&it, at + it.len().to_const() as usize));
-        match successors {
-            Some(successors) if seen.len() <= MOST_INSTRUCTIONS => {
-                open.extend(successors.into_iter().flatten())
+        let instruction = decoder
+            .decode_slice(code.get(at..)?)
+            .ok()
+            .filter(|_| seen.len() <= MOST_INSTRUCTIONS)?;
+        let next = at + instruction.len().to_const() as usize;
+        let place = |operand| match instruction.operand(operand) {
+            Operand::Disp { base: RegSpec::RIP, disp } => {
+                Some(next.wrapping_add_signed(disp as isize))
             }
-            _ => return false,
+            _ => None,
+        };
+        match instruction.opcode() {
+            Opcode::JMP if place(0).is_some() => exits.extend(place(0)),
+            Opcode::LEA => {
+                open.extend(place(1).filter(|it| *it < code.len()).into_iter().chain([next]))
+            }
+            _ => open.extend(successors(&instruction, next)?.into_iter().flatten()),
         }
     }
-    true
+    Some(exits)
 }
 
 /// What can run after an instruction that ends at `next`, if that is known.
@@ -76,5 +93,13 @@ mod tests {
         }
         let long = [vec![0x90; MOST_INSTRUCTIONS], vec![0xc3]].concat();
         assert_eq!([0, 1].map(|entry| stays_within(&long, entry)), [false, true]);
+    }
+
+    #[test]
+    fn a_function_whose_address_is_taken_adds_its_exits() {
+        // lea rdi, [the last jump]; jmp [rip + 0x100]; jmp [rip + 0x200]
+        let code = b"\x48\x8d\x3d\x06\0\0\0\xff\x25\0\x01\0\0\xff\x25\0\x02\0\0";
+        assert_eq!(exits(code, 0), Some(vec![0x10d, 0x213]));
+        assert_eq!(exits(code, 7), Some(vec![0x10d]));
     }
 }

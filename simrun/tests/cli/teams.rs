@@ -136,15 +136,26 @@ fn a_combined_loop_that_cannot_count_its_threads_runs_on_few() {
     // The system's number for a thread is no way to count threads on a GPU.
     let source = r#"#include "check.h"
         int gettid(void);
+        static int thread[4 * 64];
+        __attribute__((noinline)) int ask(void) { return omp_get_thread_num(); }
+        #define THREADS_OF_LAST_TEAM(value) for (int round = 0; round < 2; round++) { \
+          _Pragma("omp target teams distribute parallel for num_teams(4) thread_limit(64)") \
+          for (int i = 0; i < 4 * 64; i++) thread[i] = value; \
+          int threads = 1; \
+          for (int i = 3 * 64 + 1; i < 4 * 64; i++) threads += thread[i] != thread[i - 1]; \
+          if (round == 1) printf("%d ", threads); }
         int main(void) {
-          static int thread[100 * 64];
-        #pragma omp target teams distribute parallel for num_teams(100) thread_limit(64) map(thread)
-          for (int i = 0; i < 100 * 64; i++) thread[i] = gettid();
-          int threads = 1;
-          for (int i = 99 * 64 + 1; i < 100 * 64; i++) threads += thread[i] != thread[i - 1];
-          printf("%d\n", threads);
+          THREADS_OF_LAST_TEAM(gettid())
+        #ifdef ASKS
+          THREADS_OF_LAST_TEAM(ask())
+          THREADS_OF_LAST_TEAM(({ int (*volatile pointer)(void) = ask; pointer(); }))
+        #endif
         }"#;
-    assert_prints(&build(source, ""), "OMP_NUM_THREADS=2", "2\n");
+    for (flags, expected) in
+        [("", "2 "), ("-DASKS", "2 64 64 "), ("-DASKS -O2 --check", "2 64 64 ")]
+    {
+        assert_prints(&build(source, flags), "OMP_NUM_THREADS=2", expected);
+    }
 }
 
 #[test]

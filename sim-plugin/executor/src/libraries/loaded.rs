@@ -43,6 +43,18 @@ pub fn thread_local_of(address: usize) -> Option<(usize, usize)> {
     })
 }
 
+/// The addresses of the loaded segment that holds an address.
+pub fn segment_of(address: usize) -> Option<std::ops::Range<usize>> {
+    first(|info| {
+        let segments = headers(info).iter().filter(|header| header.p_type == libc::PT_LOAD);
+        let addresses = |header: &libc::Elf64_Phdr| {
+            let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            start..start + header.p_memsz as usize
+        };
+        segments.map(addresses).find(|segment| segment.contains(&address))
+    })
+}
+
 fn span(info: &dl_phdr_info) -> std::ops::Range<usize> {
     let end = headers(info).iter().map(|header| header.p_vaddr + header.p_memsz).max();
     info.dlpi_addr as usize..(info.dlpi_addr + end.unwrap_or(0)) as usize

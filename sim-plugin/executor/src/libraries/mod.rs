@@ -11,7 +11,7 @@ use goblin::elf::Elf;
 use serde::{Deserialize, Serialize};
 
 use crate::ParsedImage;
-pub(crate) use loaded::thread_local_of;
+pub(crate) use loaded::{segment_of, thread_local_of};
 
 /// A library that an image lists.
 #[derive(Clone, Debug, Serialize, Deserialize)]

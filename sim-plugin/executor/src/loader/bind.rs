@@ -62,12 +62,13 @@ impl<'a> Binder<'a> {
             return None;
         }
         if let Some(address) = self.loader.builtins.find(import.name) {
+            let mut openmp = OpenMpUse::None;
             if builtins::needs_openmp(import.name) {
                 let name = openmp::ANY_ROUTINE;
                 self.in_any_library(&Import { name, version: None, ..*import })?;
-                self.openmp = self.openmp.max(openmp::use_of(import.name));
+                openmp = openmp::use_of(import.name);
             }
-            return Some(Binding::Address(address));
+            return Some(self.routine(address, openmp));
         }
         if let Some(name) = &crate::checker::device_hook(import.name) {
             return self.in_any_library(&Import { name, version: None, ..*import });
@@ -83,6 +84,13 @@ impl<'a> Binder<'a> {
                 let host_only = linked_to.is_some_and(is_offload_runtime);
                 host_only.then(|| Binding::Address(builtins::host_only_routine()))
             })
+    }
+
+    /// Binds to a symbol of the device or of a plain library, and notes what it may do with libomp.
+    fn routine(&mut self, address: usize, openmp: OpenMpUse) -> Binding {
+        self.openmp = self.openmp.max(openmp);
+        teams::note_routine(address, openmp);
+        Binding::Address(address)
     }
 
     fn in_earlier_image(&mut self, import: &Import<'_>) -> Option<Binding> {
@@ -108,9 +116,9 @@ impl<'a> Binder<'a> {
                 return None;
             }
         };
-        self.openmp = self.openmp.max(found.openmp);
+        let binding = self.routine(found.address, found.openmp);
         if !import.thread_local {
-            return Some(Binding::Address(found.address));
+            return Some(binding);
         }
         thread_local_of(found.address).map(|(block, offset)| Binding::ThreadLocal { block, offset })
     }

@@ -74,7 +74,7 @@ pub(super) struct Shape {
 impl Shape {
     /// Zero leaves `teams` or `limit` open. `most_threads` is a limit that no clause can lift.
     fn new(teams: u32, limit: u32, processors: u32, most_threads: u32) -> Self {
-        // Only a team after the first can show that a region is a combined loop: see `loops`.
+        // Only a team after the first can show that a region is a combined loop: see `combined`.
         let teams = if teams > 0 { teams } else { limit.clamp(1, 2) };
         let thread_limit = if limit > 0 { limit.min(most_threads) } else { most_threads };
         // Where there are processors for it, a team has two threads, so that races can show.

@@ -1,16 +1,9 @@
 //! Loops that teams and threads share.
-//!
-//! This module also recognises *combined loops*: the parallel regions of `distribute parallel for`
-//! and its kin. Such a region holds nothing but its loop, so it does the same work with any number of
-//! threads, unless it asks for their numbers. A region counts as one only when it has given proof, so
-//! it first runs at its full size. With flang, the proof is a call of the routine for such loops. With
-//! clang, it is a thread's loop that does not start at zero: clang numbers the iterations of every
-//! loop from zero, and only a combined loop hands its threads a team's part of them.
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::combined::note_combined_loop;
 use super::league::Team;
 use crate::openmp::{self, Ident, Location, Pointer, libomp};
 
@@ -36,31 +29,6 @@ pub fn find(name: &str) -> Option<*const ()> {
         "__kmpc_distribute_for_static_loop_8u" => run_loop::<u64, { TEAMS | THREADS }> as _,
         _ => return None,
     })
-}
-
-/// The outlined functions that are known to be combined loops, by a hash of their address. One that
-/// loses its place to another runs at its full size once more.
-static COMBINED_LOOPS: [AtomicUsize; 4093] = [const { AtomicUsize::new(0) }; _];
-
-fn slot_of(region: usize) -> &'static AtomicUsize {
-    &COMBINED_LOOPS[region % COMBINED_LOOPS.len()]
-}
-
-pub(super) fn is_combined_loop(region: usize) -> bool {
-    slot_of(region).load(Relaxed) == region
-}
-
-fn note_combined_loop() {
-    let region = Team::current().region;
-    if region != 0 && !is_combined_loop(region) {
-        slot_of(region).store(region, Relaxed);
-    }
-}
-
-/// Call this when an image has been mapped, since it may have the addresses of an earlier one.
-pub(crate) fn forget_combined_loops() {
-    let used = COMBINED_LOOPS.iter().filter(|slot| slot.load(Relaxed) != 0);
-    used.for_each(|slot| slot.store(0, Relaxed));
 }
 
 /// The type of a loop's counter. Steps and chunks have the signed type of its size, and are positive.

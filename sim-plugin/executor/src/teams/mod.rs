@@ -9,6 +9,7 @@
 //! `__kmpc_fork_teams`. A kernel from flang is the code of one team, so the launch starts it.
 
 mod call;
+mod combined;
 mod league;
 mod loops;
 mod parallel;
@@ -17,8 +18,8 @@ mod pool;
 use std::fmt;
 
 pub(crate) use call::on_large_stack;
+pub(crate) use combined::{forget_combined_loops, note_routine};
 pub(crate) use league::{Launch, run_each_team, run_initial_thread};
-pub(crate) use loops::forget_combined_loops;
 pub use parallel::stop_if_libomp_lacks_threads;
 
 use crate::crash;

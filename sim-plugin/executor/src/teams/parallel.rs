@@ -7,8 +7,7 @@ use std::sync::MutexGuard;
 
 use super::call::{in_place, later_arguments, variadic_entry};
 use super::league::{Team, count, given_or};
-use super::{loops, pool, stop_for_lack_of_threads};
-use crate::OpenMpUse;
+use super::{combined, pool, stop_for_lack_of_threads};
 use crate::openmp::{self, Ident, Location, Pointer, libomp};
 
 pub fn find(name: &str) -> Option<*const ()> {
@@ -122,10 +121,10 @@ struct Region<'a> {
 unsafe fn run_region(at: Location, clause: u32, body: usize, captures: &[u64]) {
     let (libomp, team) = (libomp(), Team::current());
     let mut threads = given_or(clause, count((libomp.max_threads)())).clamp(1, team.threads_left);
-    if team.launch.openmp < OpenMpUse::CountsThreads && loops::is_combined_loop(body) {
+    let inside = Team { region: body, threads_left: team.threads_left / threads, ..team };
+    if combined::is_blind_to_threads(body) {
         threads = threads.min(team.shape.enough_threads());
     }
-    let inside = Team { region: body, threads_left: team.threads_left / threads, ..team };
     let region = Region { team: inside, captures };
     // With `OMP_DYNAMIC`, libomp would fit the region to the machine's load.
     let is_dynamic = (libomp.is_dynamic)() != 0;
