@@ -265,3 +265,18 @@ fn the_checker_sees_a_race_of_any_thread() {
         .replace("#pragma omp target nowait", "#pragma omp taskwait\n#pragma omp target nowait");
     assert_prints(&build(&ordered, "--check"), "", "");
 }
+
+#[test]
+fn an_image_that_lists_no_libomp_gets_the_programs() {
+    let sandbox = build(include_str!("../../../tests/programs/teams_as_asked.c"), "");
+    // The image follows the program's own list of libraries in the file. It gets another in libomp's place.
+    let mut bytes = std::fs::read(sandbox.path("a")).unwrap();
+    let places = |bytes: &[u8], text: &[u8]| {
+        Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at..].starts_with(text)))
+    };
+    let image = places(&bytes, b"\x7fELF")[1];
+    let name = image + places(&bytes[image..], b"libomp.so.5\0")[0];
+    bytes[name..name + 10].copy_from_slice(b"libm.so.6\0");
+    std::fs::write(sandbox.path("a"), bytes).unwrap();
+    assert_prints(&sandbox, "", "ok\n");
+}
