@@ -186,10 +186,10 @@ unsafe extern "C" fn begin_reduction<const WAITS: bool>(
     // Atomic updates by one team would race with another team that has its turn.
     let at = if is_shared { &at.without(Ident::ATOMIC_REDUCTION) } else { at };
     let reduce = libomp().reduce[usize::from(WAITS)];
-    // SAFETY: the compiler's arguments.
     let answer = if team.region == 0 {
         COMBINE
     } else {
+        // SAFETY: the compiler's arguments.
         unsafe { reduce(at, thread, count, size, parts, combine, lock) }
     };
     if is_shared && answer == COMBINE {

@@ -178,9 +178,10 @@ impl ThreadPool {
             if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
                 return pool;
             }
-            // SAFETY: the handler does nothing that a forked child may not.
-            WATCHING_FORKS
-                .call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+            WATCHING_FORKS.call_once(|| {
+                // SAFETY: the handler does nothing that a forked child may not.
+                unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            });
             // The loser of a race leaks a few words.
             let _ =
                 POOL.compare_exchange(null_mut(), Box::into_raw(Box::default()), Release, Relaxed);
