@@ -42,8 +42,10 @@ pub struct Board {
     /// No incident beyond this many has ever been used.
     pub incidents_used: AtomicUsize,
     pub recorders_used: AtomicUsize,
+    /// The locks of the last recorders, which threads share once the others are taken.
+    pub recorder_locks: [AtomicBool; 128],
     pub incidents: [Incident; 1024],
-    /// One for each thread that runs kernels.
+    /// What the threads that run kernels have touched.
     pub recorders: [UnsafeCell<Recorder>; 1024],
     /// The offset in the file of each address space's table, or zero.
     tables: [AtomicUsize; SPACES],

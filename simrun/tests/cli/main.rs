@@ -31,6 +31,7 @@ mod signals;
 mod streams;
 mod stress;
 mod sweep;
+mod teams;
 mod test;
 mod trace;
 mod verdicts;

@@ -7,7 +7,7 @@ use super::Loader;
 use super::module::{Binding, Module};
 use crate::image::Import;
 use crate::libraries::{is_offload_runtime, thread_local_of};
-use crate::{Library, OpenMpUse, ParsedImage, builtins, flang};
+use crate::{Library, OpenMpUse, ParsedImage, builtins, flang, openmp, teams};
 
 /// Weak imports of the C start-up files. Looking for them would load every listed library.
 const START_UP_HOOKS: [&str; 3] =
@@ -58,15 +58,17 @@ impl<'a> Binder<'a> {
     }
 
     fn bind(&mut self, import: &Import<'_>) -> Option<Binding> {
-        if START_UP_HOOKS.contains(&import.name) {
+        if START_UP_HOOKS.contains(&import.name) || teams::needs_libomp_teams(import.name) {
             return None;
         }
         if let Some(address) = self.loader.builtins.find(import.name) {
+            let mut openmp = OpenMpUse::None;
             if builtins::needs_openmp(import.name) {
-                let name = "omp_get_team_num";
-                self.in_any_library(&Import { name, version: None, ..*import });
+                let name = openmp::ANY_ROUTINE;
+                self.in_any_library(&Import { name, version: None, ..*import })?;
+                openmp = openmp::use_of(import.name);
             }
-            return Some(Binding::Address(address));
+            return Some(self.routine(address, openmp));
         }
         if let Some(name) = &crate::checker::device_hook(import.name) {
             return self.in_any_library(&Import { name, version: None, ..*import });
@@ -82,6 +84,13 @@ impl<'a> Binder<'a> {
                 let host_only = linked_to.is_some_and(is_offload_runtime);
                 host_only.then(|| Binding::Address(builtins::host_only_routine()))
             })
+    }
+
+    /// Binds to a symbol of the device or of a plain library, and notes what it may do with libomp.
+    fn routine(&mut self, address: usize, openmp: OpenMpUse) -> Binding {
+        self.openmp = self.openmp.max(openmp);
+        teams::note_routine(address, openmp);
+        Binding::Address(address)
     }
 
     fn in_earlier_image(&mut self, import: &Import<'_>) -> Option<Binding> {
@@ -107,9 +116,9 @@ impl<'a> Binder<'a> {
                 return None;
             }
         };
-        self.openmp = self.openmp.max(found.openmp);
+        let binding = self.routine(found.address, found.openmp);
         if !import.thread_local {
-            return Some(Binding::Address(found.address));
+            return Some(binding);
         }
         thread_local_of(found.address).map(|(block, offset)| Binding::ThreadLocal { block, offset })
     }
