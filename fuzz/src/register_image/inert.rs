@@ -24,7 +24,7 @@ impl Inert {
 
     pub fn all() -> [Self; 3] {
         let cuda = simrun_cuda_stand_in::StandIn::default();
-        let hsa = simrun_hsa_stand_in::StandIn::new("");
+        let hsa = simrun_test_support::hsa::StandIn::new("");
         let devices = vec![DeviceConfig::default()];
         let config = Config { isolation: Isolation::None, devices, ..Config::default() };
         [

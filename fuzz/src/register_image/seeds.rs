@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use goblin::elf::Elf;
 use goblin::elf::reloc::R_X86_64_RELATIVE;
 use simrun_cuda_stand_in::compile::{cubin, ptx};
-use simrun_hsa_stand_in::compile::amd_code_object;
 use simrun_test_support::build;
+use simrun_test_support::hsa::amd_code_object;
 
 use super::input::{RELOCATED, encode};
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/programs");
-const GPU_KERNELS: &str = include_str!("../../../tests/contract/kernels/kernels.c");
+const GPU_KERNELS: &str = include_str!("../../../tests/support/tests/contract/kernels.c");
 /// Without padding between segments, most mutations strike something that is read.
 const OFFLOAD: &str = "-O1 -fopenmp -fopenmp-version=51 -fopenmp-targets=x86_64-pc-linux-gnu \
     -L/usr/lib/llvm-19/lib -fPIE -pie -Wl,--unresolved-symbols=ignore-all,-z,noseparate-code";

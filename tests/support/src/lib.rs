@@ -1,5 +1,7 @@
 //! Builds what the plugins' tests need. Compilers run once for each source text and command line.
 
+pub mod hsa;
+
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};

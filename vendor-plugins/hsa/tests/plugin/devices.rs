@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use simrun_hsa_stand_in::compile::{self, amd_code_object};
 use simrun_plugin_api::*;
 use simrun_plugin_hsa::HsaPlugin;
+use simrun_test_support::hsa::amd_code_object;
 
 use crate::rig::*;
 
@@ -75,7 +75,8 @@ fn each_lack_of_devices_has_its_reason() {
     let reason = |path: &Path| HsaPlugin::with_library(path).devices();
     let missing = "cannot load the HSA runtime: /nowhere/libhsa.so: cannot open shared object file";
     assert_error(reason(Path::new("/nowhere/libhsa.so")), ErrorKind::Failed, missing);
-    let partial = compile::build("clang-19", "-shared", "int hsa_init(void) { return 0; }");
+    let partial =
+        simrun_test_support::build("clang-19", "-shared", "int hsa_init(void) { return 0; }");
     assert_error(reason(&partial), ErrorKind::Failed, "it lacks hsa_system_get_info");
     assert_error(plugin("gpus=").1.devices(), ErrorKind::Failed, "finds no GPU");
 }

@@ -1,8 +1,8 @@
 //! The packets and argument bytes that reach the driver.
 
-use simrun_hsa_stand_in::Dispatch;
-use simrun_hsa_stand_in::compile::amd_code_object;
 use simrun_plugin_api::*;
+use simrun_test_support::hsa::Dispatch;
+use simrun_test_support::hsa::amd_code_object;
 
 use crate::rig::*;
 

@@ -1,8 +1,8 @@
 //! Loading images, and what the device runtime in them is given.
 
 use simrun_gpu::{DeviceEnvironment, ImageSymbols};
-use simrun_hsa_stand_in::compile::amd_code_object;
 use simrun_plugin_api::*;
+use simrun_test_support::hsa::amd_code_object;
 use zerocopy::FromBytes;
 
 use crate::rig::*;

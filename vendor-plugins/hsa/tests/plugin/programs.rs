@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use simrun_hsa_stand_in::{Report, compile, install};
+use simrun_test_support::hsa::{Report, amd_program, install};
 use simrun_test_support::{runtime_folder, with_check_header};
 
 use crate::rig::TWO_GPUS;
@@ -24,7 +24,7 @@ struct Run {
 fn run(source: &str, folder: &Path, variables: &[(&str, &str)]) -> Run {
     let runtime = runtime_folder().join("libomptarget.so");
     symlink(runtime, folder.join("libomptarget.so.19.1")).unwrap();
-    let mut program = Command::new(compile::amd_program("gfx90a", "", source));
+    let mut program = Command::new(amd_program("gfx90a", "", source));
     program.env_clear().env("LD_LIBRARY_PATH", folder).env("OMP_TARGET_OFFLOAD", "mandatory");
     let output = program.envs(variables.iter().copied()).output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
@@ -43,8 +43,11 @@ fn run_on_stand_in(source: &str, settings: &str, variables: &[(&str, &str)]) -> 
     let folder = install();
     let [twins, report] = ["twins.so", "report"].map(|file| folder.path().join(file));
     let flags = "-O2 -fopenmp -fopenmp-version=51 -fopenmp-targets=x86_64-pc-linux-gnu";
-    std::fs::write(&twins, compile::device_image(compile::build("clang-19", flags, source)))
-        .unwrap();
+    std::fs::write(
+        &twins,
+        simrun_test_support::device_image(simrun_test_support::build("clang-19", flags, source)),
+    )
+    .unwrap();
     let settings = format!("{settings}\ntwins={}\nreport={}", twins.display(), report.display());
     run(source, folder.path(), &[variables, &[("HSA_STAND_IN", &settings)]].concat())
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use simrun_gpu::ImageSymbols;
-use simrun_hsa_stand_in::{Dispatch, StandIn, compile};
 use simrun_plugin_api::*;
 use simrun_plugin_hsa::HsaPlugin;
+use simrun_test_support::hsa::{Dispatch, StandIn, amd_program};
 
 pub const REGIONS: &str = include_str!("../sources/regions.c");
 pub const EMPTY_KERNEL: &str = "__attribute__((amdgpu_kernel)) void empty(void *environment) {}";
 pub const TWO_GPUS: &str = "gpus=gfx90a:sramecc+:xnack-,gfx90a:sramecc+:xnack-";
 
 pub fn regions() -> Vec<u8> {
-    compile::device_image(compile::amd_program("gfx90a", "", REGIONS))
+    simrun_test_support::device_image(amd_program("gfx90a", "", REGIONS))
 }
 
 pub fn image(bytes: &[u8]) -> Image<'_> {

@@ -2,12 +2,12 @@
 
 use std::process::Command;
 
-use simrun_hsa_stand_in::{LIBRARY_NAME, Report, compile, install};
+use simrun_test_support::hsa::{LIBRARY_NAME, Report, install};
 
 #[test]
 fn the_stand_in_catches_a_careless_client() {
     let source = include_str!("../sources/careless.c");
-    let client = compile::build("clang-19", "-lhsa-runtime64", source);
+    let client = simrun_test_support::build("clang-19", "-lhsa-runtime64", source);
     let folder = install();
     let file = folder.path().join("report.json");
     let mut command = Command::new(client);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 use simrun_cuda_stand_in as cuda;
-use simrun_hsa_stand_in as hsa;
+use simrun_test_support::hsa;
 
 use crate::backend::{Driver, MEMORY, host_library};
 

@@ -1,6 +1,7 @@
-//! A strict stand-in for `libhsa-runtime64`, for tests. `driver/driver.h` says what it enforces.
+//! Builds AMD images with clang 19, and builds and controls the stand-in for `libhsa-runtime64`.
 //!
-//! It takes settings as `name=value` lines, from `HSA_STAND_IN` or through [`StandIn::set`]:
+//! The stand-in's source is in `vendor-plugins/hsa/stand-in`, where `driver.h` says what it
+//! enforces. It takes settings as `name=value` lines, from `HSA_STAND_IN` or through [`StandIn::set`]:
 //!
 //! | Name | Meaning |
 //! |---|---|
@@ -13,8 +14,6 @@
 //! | `twins` | A host library whose functions run in place of kernels of the same name |
 //! | `report` | The file that gets the [`Report`] at exit |
 
-pub mod compile;
-
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::mem::ManuallyDrop;
@@ -24,8 +23,26 @@ use libloading::Library;
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use crate::{build, cache};
+
 /// The name under which the plugin looks for the runtime.
 pub const LIBRARY_NAME: &str = "libhsa-runtime64.so.1";
+
+/// An OpenMP program for an AMD target ID, with LLVM's device runtime.
+pub fn amd_program(target: &str, flags: &str, source: &str) -> PathBuf {
+    let flags = format!(
+        "-O2 -fopenmp -fopenmp-version=51 -fopenmp-extensions --offload-arch={target} \
+         -nogpulib -lomptarget.devicertl {flags}"
+    );
+    build("clang-19", &flags, source)
+}
+
+/// A code object from C with no OpenMP, in which kernels have the attribute `amdgpu_kernel`.
+pub fn amd_code_object(target: &str, flags: &str, source: &str) -> Vec<u8> {
+    let flags =
+        format!("-O2 --target=amdgcn-amd-amdhsa -mcpu={target} -nogpulib -nostdlib {flags}");
+    std::fs::read(build("clang-19", &flags, source)).expect("the compiler wrote it")
+}
 
 /// What the stand-in has seen.
 #[derive(Debug, Deserialize)]
@@ -82,7 +99,7 @@ pub struct StandIn {
 /// Builds the stand-in, and returns a new folder that holds it as [`LIBRARY_NAME`].
 pub fn install() -> TempDir {
     macro_rules! sources {
-        ($($file:literal),*) => { concat!($(include_str!(concat!("../driver/", $file))),*) };
+        ($($file:literal),*) => { concat!($(include_str!(concat!("../../../vendor-plugins/hsa/stand-in/", $file))),*) };
     }
     // One unit compiles several times faster than seven.
     let source = sources!(
@@ -97,8 +114,8 @@ pub fn install() -> TempDir {
     );
     let source = source.replace("#include \"driver.h\"", "").replace("#pragma once", "");
     let flags = "-xc++ -std=c++20 -Wall -Werror -shared -fPIC -Wl,-Bsymbolic,--no-undefined";
-    let built = compile::build("clang++-19", flags, &source);
-    let folder = tempfile::tempdir_in(compile::cache()).expect("the cache is writable");
+    let built = build("clang++-19", flags, &source);
+    let folder = tempfile::tempdir_in(cache()).expect("the cache is writable");
     std::fs::copy(built, folder.path().join(LIBRARY_NAME)).expect("the cache is writable");
     folder
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use simrun_cuda_stand_in::compile::{cubin, ptx};
-use simrun_hsa_stand_in::compile::amd_code_object;
 use simrun_sim_config::{Config, DeviceConfig, Feature, Isolation, Link, Schedule};
 use simrun_test_support::build;
+use simrun_test_support::hsa::amd_code_object;
 
 use crate::stand_ins;
 
@@ -104,7 +104,7 @@ pub const BACKENDS: &[Backend] = &[
 
 fn source(macros: &[&str]) -> String {
     let lines = macros.iter().map(|definition| format!("#define {definition}\n"));
-    lines.collect::<String>() + include_str!("../../kernels/kernels.c")
+    lines.collect::<String>() + include_str!("kernels.c")
 }
 
 /// `kernels.c` for x86-64.
