@@ -1,7 +1,8 @@
 //! Builds AMD images with clang 19, and builds and controls the stand-in for `libhsa-runtime64`.
 //!
 //! The stand-in's source is in `vendor-plugins/hsa/stand-in`, where `driver.h` says what it
-//! enforces. It takes settings as `name=value` lines, from `HSA_STAND_IN` or through [`StandIn::set`]:
+//! enforces. It takes settings as `name=value` lines, from `HSA_STAND_IN` or through
+//! [`StandIn::set`]:
 //!
 //! | Name | Meaning |
 //! |---|---|

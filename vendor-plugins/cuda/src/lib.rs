@@ -1,20 +1,18 @@
-//! The plugin for NVIDIA GPUs. It opens the driver's library at first use, so building needs no SDK.
+//! The plugin for NVIDIA GPUs. It opens the driver's library at run time, so building needs no SDK.
+//!
+//! The driver is wrapped in three layers: `raw` declares what is used of its C interface, `calls`
+//! turns each function into one that returns a `Result`, and `owned` releases what those calls
+//! create. `machine` finds the GPUs, and `context`, `stream` and `module` implement the traits of
+//! `simrun-gpu`, which builds a device from them.
 
-mod device;
-mod driver;
-mod environment;
-mod events;
-mod gpu;
-mod kernel;
-mod lane;
-mod memory;
+mod calls;
+mod context;
+mod machine;
 mod module;
-mod pins;
+mod owned;
 mod plugin;
-mod properties;
-mod staging;
-mod structors;
-mod transfer;
+mod raw;
+mod stream;
 
 pub use plugin::CudaPlugin;
 

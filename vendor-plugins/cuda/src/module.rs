@@ -1,36 +1,52 @@
-//! A loaded image.
+//! A loaded cubin or PTX image: its kernels, constructors and destructors.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 
-use simrun_gpu::{ImageSymbols, KernelEnvironment, lock, refuse_rpc};
+use simrun_gpu::{
+    GpuContext, GpuModule, GpuStream, Grid, ImageSymbols, KernelEnvironment, LaunchEnvironment,
+    Limits, StreamPool, bad_image, missing_symbol, refuse_rpc,
+};
 use simrun_image::Target;
-use simrun_plugin_api::{Error, ErrorKind, Global, Result};
+use simrun_plugin_api::{DeviceAddr, Global, Launch, Result};
+use simrun_sys::lock;
+use smallvec::SmallVec;
+use zerocopy::IntoBytes;
 
-use crate::driver::LoadedModule;
-use crate::gpu::Gpu;
-use crate::kernel::Kernel;
-use crate::structors::Structors;
+use crate::calls::ModuleHandle;
+use crate::context::Context;
+use crate::owned::Owned;
+use crate::raw::*;
+use crate::stream::Stream;
 
 pub struct Module {
-    pub code: LoadedModule,
+    handle: Owned<ModuleHandle>,
     /// `None` for PTX, whose variables have no bytes until the driver has compiled it.
     symbols: Option<ImageSymbols>,
-    kernels: Mutex<BTreeMap<String, Arc<Kernel>>>,
-    constructors: Structors,
-    destructors: Structors,
-    constructed: AtomicBool,
+    constructors: FunctionArray,
+    destructors: FunctionArray,
 }
 
-impl Module {
-    pub fn load(gpu: &Gpu, image: &[u8]) -> Result<Self> {
-        let target = Target::of(image);
-        if gpu.properties.rank(target) == 0 {
-            let here = &gpu.properties.info.architecture;
-            let message = format!("an {here} GPU cannot run this image, which is {target}");
-            return Err(Error::new(ErrorKind::BadImage, message));
+/// A kernel, which is valid while its module is loaded.
+pub struct Kernel {
+    function: CUfunction,
+    environment: KernelEnvironment,
+    limits: Limits,
+    /// The dynamic shared memory that the driver allows it so far.
+    allowed_shared_bytes: Mutex<u32>,
+}
+
+impl GpuModule for Module {
+    type Stream = Stream;
+    type Kernel = Kernel;
+
+    fn load(streams: &StreamPool<Stream>, image: &[u8]) -> Result<Self> {
+        let (context, target) = (&streams.context, Target::of(image));
+        if context.gpu.rank(target) == 0 {
+            let here = &context.gpu.info.architecture;
+            return Err(bad_image(format!(
+                "an {here} GPU cannot run this image, which is {target}"
+            )));
         }
         let is_cubin = matches!(target, Target::Cubin(_));
         let symbols = is_cubin.then(|| ImageSymbols::read(image)).transpose()?;
@@ -38,72 +54,167 @@ impl Module {
             Some(symbols) => symbols.names().collect(),
             None => ptx_names(image)?,
         };
-        let constructors = Structors::among("init", &names)?;
-        let destructors = Structors::among("fini", &names)?;
-        let terminated = [image, &[0]].concat();
-        // SAFETY: a cubin has been checked to be whole, and PTX ends in a zero.
-        let code =
-            gpu.memory.making_room(|| unsafe { LoadedModule::new(&gpu.context, &terminated) })?;
+        let constructors = FunctionArray::among("init", &names)?;
+        let destructors = FunctionArray::among("fini", &names)?;
+        let (terminated, memory) = ([image, &[0]].concat(), context.device_memory());
+        let handle = Owned::new(&context.primary, |cuda| {
+            // SAFETY: a cubin has been checked to be whole, and PTX ends in a zero.
+            memory.retry_if_full(|| unsafe { cuda.load_module(&terminated) })
+        })?;
         // The driver loads a kernel when it is first asked for, and may wait for all running
-        // kernels to do so. One of those may in turn be waiting for the new one.
-        let cuda = gpu.context.enter()?;
+        // kernels to do so. One of those may in turn be waiting for the new one, so all are loaded
+        // now.
+        let cuda = context.enter()?;
         for name in names.iter().filter(|name| name.starts_with("__omp_offloading_")) {
             if !name.ends_with("_environment") {
-                gpu.memory.making_room(|| cuda.function(&code, name))?;
+                memory.retry_if_full(|| cuda.function(&handle, name))?;
             }
         }
-        let (kernels, constructed) = Default::default();
-        Ok(Self { code, symbols, kernels, constructors, destructors, constructed })
+        Ok(Self { handle, symbols, constructors, destructors })
     }
 
-    /// Finds a kernel, which the module keeps alive.
-    pub fn kernel(&self, gpu: &Gpu, name: &str) -> Result<Arc<Kernel>> {
-        let function = gpu.context.enter()?.function(&self.code, name)?;
-        let function = function.ok_or_else(|| missing("kernel", name))?;
+    fn variable(&self, name: &str) -> Result<Option<Global>> {
+        self.handle.context.enter()?.global(&self.handle, name)
+    }
+
+    fn kernel(&self, streams: &StreamPool<Stream>, name: &str) -> Result<Kernel> {
+        let cuda = streams.context.enter()?;
+        let function =
+            cuda.function(&self.handle, name)?.ok_or_else(|| missing_symbol("kernel", name))?;
         // SAFETY: the module is loaded.
-        let kernel = unsafe { Kernel::new(gpu, function, self.environment(gpu, name)?) }?;
-        Ok(lock(&self.kernels).entry(name.into()).or_insert(Arc::new(kernel)).clone())
+        let attribute = |which| unsafe { cuda.function_attribute(function, which) };
+        let max_threads = attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+        let allowed_shared_bytes = attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
+        Ok(Kernel {
+            function,
+            environment: self.kernel_environment(streams, name)?,
+            limits: Limits { max_threads, ..streams.context.gpu.limits },
+            allowed_shared_bytes: Mutex::new(allowed_shared_bytes),
+        })
     }
 
-    fn environment(&self, gpu: &Gpu, kernel: &str) -> Result<KernelEnvironment> {
+    unsafe fn launch(
+        context: &Context,
+        stream: &mut Stream,
+        kernel: &Kernel,
+        launch: &Launch<'_>,
+    ) -> Result<()> {
+        let Launch { arguments, convention, size, .. } = launch;
+        let grid = Grid::choose(&kernel.environment, size, &kernel.limits, context.settings())?;
+        stream.flush_downloads(context)?;
+        let mut dyn_ptr = LaunchEnvironment::NONE;
+        if let Some(environment) = grid.launch_environment(&kernel.environment, *convention) {
+            let block = stream.scratch(context, environment.block_bytes())?;
+            stream.write(context, block, environment.words(block).as_bytes())?;
+            dyn_ptr = block.0 as u64;
+        }
+        let parameters: SmallVec<[u64; 32]> = convention.parameters(dyn_ptr, arguments).collect();
+        let cuda = context.enter()?;
+        if grid.shared_bytes > 0 {
+            let mut allowed = lock(&kernel.allowed_shared_bytes);
+            if grid.shared_bytes > *allowed {
+                // SAFETY: the caller's promise.
+                unsafe { cuda.allow_shared_memory(kernel.function, grid.shared_bytes) }?;
+                *allowed = grid.shared_bytes;
+            }
+        }
+        // A kernel with a larger stack than those before it makes the driver allocate.
+        context.device_memory().retry_if_full(|| {
+            // SAFETY: the caller's promise.
+            unsafe { cuda.launch(&stream.handle, kernel.function, &grid, parameters.as_bytes()) }
+        })
+    }
+
+    fn run_constructors(&self, streams: &StreamPool<Stream>) -> Result<()> {
+        self.run_array(streams, &self.constructors)
+    }
+
+    fn run_destructors(&self, streams: &StreamPool<Stream>) -> Result<()> {
+        self.run_array(streams, &self.destructors)
+    }
+}
+
+impl Module {
+    /// The address of a variable that the image must define.
+    fn address_of(&self, name: &str) -> Result<DeviceAddr> {
+        Ok(self.variable(name)?.ok_or_else(|| missing_symbol("variable", name))?.address)
+    }
+
+    /// Reads a kernel's environment from a cubin's bytes, or for PTX from the device.
+    fn kernel_environment(
+        &self,
+        streams: &StreamPool<Stream>,
+        kernel: &str,
+    ) -> Result<KernelEnvironment> {
         if let Some(symbols) = &self.symbols {
             return Ok(symbols.environment(kernel));
         }
-        let name = format!("{kernel}{}", KernelEnvironment::SUFFIX);
-        let Some(global) = gpu.context.enter()?.global(&self.code, &name)? else {
+        let Some(global) = self.variable(&format!("{kernel}{}", KernelEnvironment::SUFFIX))? else {
             return Ok(KernelEnvironment::default());
         };
         let mut bytes = vec![0; global.size];
-        gpu.read(global.address, &mut bytes)?;
+        streams.read(global.address, &mut bytes)?;
         KernelEnvironment::decode(kernel, &bytes)
     }
 
-    pub fn construct(&self, gpu: &Gpu) -> Result<()> {
-        self.constructors.run(gpu, &self.code)?;
-        self.constructed.store(true, SeqCst);
-        Ok(())
+    /// Builds an init or fini array on the device, and runs the kernel that calls its functions.
+    fn run_array(&self, streams: &StreamPool<Stream>, array: &FunctionArray) -> Result<()> {
+        let FunctionArray { phase, variables } = array;
+        let Some(first) = variables.first() else { return Ok(()) };
+        let (context, name) = (&streams.context, format!("nvptx$device${phase}"));
+        let cuda = context.enter()?;
+        let missing = || bad_image(format!("the image has {first}, but no {name} to run it"));
+        let kernel = cuda.function(&self.handle, &name)?.ok_or_else(missing)?;
+        let mut functions = vec![0u64; variables.len()];
+        for (name, function) in variables.iter().zip(&mut functions) {
+            streams.read(self.address_of(name)?, function.as_mut_bytes())?;
+        }
+        let bytes = functions.as_bytes();
+        streams.run(|stream| {
+            let start = stream.scratch(context, bytes.len())?;
+            stream.write(context, start, bytes)?;
+            for (bound, address) in [("start", start), ("end", start + bytes.len())] {
+                let pointer = self.address_of(&format!("__{phase}_array_{bound}"))?;
+                stream.write(context, pointer, address.0.as_bytes())?;
+            }
+            // SAFETY: the module is loaded, and this is the program's own code.
+            unsafe { cuda.launch(&stream.handle, kernel, &Grid::SINGLE, &[]) }
+        })
     }
+}
 
-    /// Runs the destructors, if the constructors have run.
-    pub fn destruct(&self, gpu: &Gpu) -> Result<()> {
-        if self.constructed.load(SeqCst) { self.destructors.run(gpu, &self.code) } else { Ok(()) }
+/// The constructors of a module, or its destructors.
+///
+/// NVIDIA's linker builds no init or fini array. The compiler leaves one variable for each function
+/// instead, and a kernel that walks whatever array it is pointed at.
+struct FunctionArray {
+    /// `init` or `fini`.
+    phase: &'static str,
+    /// The variables that point to the functions, in the array's order.
+    variables: Vec<String>,
+}
+
+impl FunctionArray {
+    /// Picks one phase's variables from an image's symbols, which come in order of definition.
+    fn among(phase: &'static str, symbols: &[&str]) -> Result<Self> {
+        let prefix = format!("__{phase}_array_object_");
+        let mut ranked = Vec::new();
+        for &name in symbols.iter().filter(|name| name.starts_with(&prefix)) {
+            let priority = name.rsplit('_').next().and_then(|last| last.parse::<u32>().ok());
+            let priority =
+                priority.ok_or_else(|| bad_image(format!("{name} does not end in a priority")))?;
+            ranked.push((priority, name.to_owned()));
+        }
+        ranked.sort_by_key(|&(priority, _)| priority);
+        Ok(Self { phase, variables: ranked.into_iter().map(|(_, name)| name).collect() })
     }
 }
 
-/// Finds a variable that a module must have.
-pub fn variable(gpu: &Gpu, module: &LoadedModule, name: &str) -> Result<Global> {
-    gpu.context.enter()?.global(module, name)?.ok_or_else(|| missing("variable", name))
-}
-
-fn missing(what: &str, name: &str) -> Error {
-    Error::new(ErrorKind::BadImage, format!("the image has no {what} named {name}"))
-}
-
-/// The reserved names that PTX mentions outside comments, in order. Refuses PTX that needs RPC.
+/// The names starting with `__` that PTX mentions outside comments, in order. Refuses PTX that
+/// needs RPC.
 fn ptx_names(image: &[u8]) -> Result<Vec<&str>> {
-    let text = str::from_utf8(image).map_err(|error| {
-        Error::new(ErrorKind::BadImage, format!("the PTX is not text: {error}"))
-    })?;
+    let text = str::from_utf8(image)
+        .map_err(|error| bad_image(format!("the PTX is not text: {error}")))?;
     let mut seen = BTreeSet::new();
     text.lines()
         .filter_map(|line| line.split("//").next())

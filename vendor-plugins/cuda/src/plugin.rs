@@ -1,28 +1,23 @@
-//! Finding the machine's GPUs, and choosing images for them.
+//! The family of NVIDIA GPUs.
 
 use std::ffi::OsString;
 use std::sync::{Arc, OnceLock};
 
+use simrun_gpu::GpuDevice;
 use simrun_image::Target;
 use simrun_plugin_api::{
     Capabilities, Device, DeviceInfo, Error, ErrorKind, Plugin, Requirements, Result,
 };
 
-use crate::device::CudaDevice;
-use crate::driver::Driver;
-use crate::gpu::{Gpu, Siblings};
-use crate::properties::Properties;
+use crate::calls::Driver;
+use crate::context::Context;
+use crate::machine::Machine;
+use crate::module::Module;
 
 /// The NVIDIA GPUs of this machine.
 pub struct CudaPlugin {
     library: OsString,
-    machine: OnceLock<Result<Machine>>,
-}
-
-struct Machine {
-    driver: Arc<Driver>,
-    gpus: Vec<Properties>,
-    siblings: Arc<Siblings>,
+    machine: OnceLock<Result<Arc<Machine>>>,
 }
 
 impl Default for CudaPlugin {
@@ -37,17 +32,8 @@ impl CudaPlugin {
         Self { library: library.into(), machine: OnceLock::new() }
     }
 
-    fn machine(&self) -> Result<&Machine> {
-        let discover = || {
-            let driver = Arc::new(Driver::open(&self.library)?);
-            let devices = driver.devices()?.into_iter();
-            let gpus: Vec<_> =
-                devices.map(|device| Properties::read(&driver, device)).collect::<Result<_>>()?;
-            if gpus.is_empty() {
-                return Err(Error::new(ErrorKind::Failed, "the NVIDIA driver reports no GPU"));
-            }
-            Ok(Machine { driver, gpus, siblings: Arc::default() })
-        };
+    fn machine(&self) -> Result<&Arc<Machine>> {
+        let discover = || Machine::discover(Driver::open(&self.library)?).map(Arc::new);
         self.machine.get_or_init(discover).as_ref().map_err(Error::clone)
     }
 }
@@ -68,17 +54,16 @@ impl Plugin for CudaPlugin {
 
     fn start(&self, index: u32, requirements: Requirements) -> Result<Box<dyn Device>> {
         let machine = self.machine()?;
-        let properties = machine.gpus.get(index as usize).ok_or_else(|| {
+        let gpu = machine.gpus.get(index as usize).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, format!("there is no NVIDIA GPU {index}"))
         })?;
         if requirements.contains(Requirements::UNIFIED_SHARED_MEMORY)
-            && !properties.info.capabilities.contains(Capabilities::UNIFIED_MEMORY)
+            && !gpu.info.capabilities.contains(Capabilities::UNIFIED_MEMORY)
         {
             let message = "the program requires unified_shared_memory, and this GPU cannot reach \
                            pageable host memory (its driver offers neither HMM nor ATS)";
             return Err(Error::new(ErrorKind::Failed, message));
         }
-        let gpu = Gpu::start(&machine.driver, index, properties, &machine.siblings)?;
-        Ok(Box::new(CudaDevice::new(gpu)))
+        Ok(Box::new(GpuDevice::<Module>::new(Context::start(machine, index)?)))
     }
 }

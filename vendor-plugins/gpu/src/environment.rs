@@ -1,9 +1,8 @@
-//! The structures through which a plugin and LLVM's device runtime talk.
+//! The structures that LLVM's device runtime shares with the host: one for each device, one for
+//! each kernel and one for each launch.
 
 use simrun_plugin_api::{Convention, DeviceAddr, Error, ErrorKind, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use crate::Grid;
 
 /// What device code is told about its device. Written into each module before any kernel runs.
 #[repr(C)]
@@ -28,11 +27,12 @@ pub struct DeviceEnvironment {
 }
 
 impl DeviceEnvironment {
-    /// The variable that holds it. An image that needs no device runtime lacks it.
+    /// The name of the variable that holds it. An image without the device runtime has none.
     pub const SYMBOL: &str = "__omp_rtl_device_environment";
 }
 
-/// What `dyn_ptr` points to in a kernel that needs it. Each launch needs its own.
+/// What a kernel's hidden parameter `dyn_ptr` points to. Each launch needs its own, in one block of
+/// device memory with the buffer for its reduction across teams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaunchEnvironment {
     /// The size of the buffer for a reduction across teams.
@@ -42,28 +42,42 @@ pub struct LaunchEnvironment {
 }
 
 impl LaunchEnvironment {
-    /// The `dyn_ptr` of a kernel that needs none.
+    /// The `dyn_ptr` of a kernel that needs no launch environment.
     pub const NONE: u64 = u64::MAX;
 
-    /// The environment of a launch, if it needs one.
-    pub fn of(kernel: &KernelEnvironment, convention: Convention, grid: &Grid) -> Option<Self> {
-        // From LLVM 23 each team has a slot, and learns the size of its shared memory here.
+    /// Where the reduction buffer starts in the block. This keeps it aligned for any type.
+    const BUFFER_OFFSET: usize = 256;
+
+    pub(crate) fn of(
+        kernel: &KernelEnvironment,
+        convention: Convention,
+        teams: u32,
+        shared_bytes: u32,
+    ) -> Option<Self> {
+        // From LLVM 23, each team has its own slot in the buffer, and the kernel reads the size of its
+        // dynamic shared memory from the environment.
         let (slots, shared_bytes) = match convention {
             Convention::EnvironmentFirst => (kernel.reduction_slots, 0),
-            Convention::EnvironmentLast => (grid.teams[0], grid.shared_bytes),
+            Convention::EnvironmentLast => (teams, shared_bytes),
         };
         let buffer_bytes = kernel.reduction_bytes as usize * slots as usize;
         let environment = Self { buffer_bytes, convention, shared_bytes };
         (buffer_bytes > 0 || shared_bytes > 0).then_some(environment)
     }
 
-    /// Its contents at the start of the launch, with the buffer at this address.
-    pub fn words(&self, buffer: DeviceAddr) -> [u64; 4] {
-        let buffer = buffer.0 as u64;
+    /// The size of the block.
+    pub fn block_bytes(&self) -> usize {
+        Self::BUFFER_OFFSET + self.buffer_bytes
+    }
+
+    /// What the block at this address must start with when the kernel is launched.
+    pub fn words(&self, block: DeviceAddr) -> [u64; 4] {
+        let buffer = (block + Self::BUFFER_OFFSET).0 as u64;
         match self.convention {
-            // Two counters come first.
+            // The fields are two 32-bit counters and the buffer.
             Convention::EnvironmentFirst => [0, buffer, 0, 0],
-            // Then memory in place of shared memory, a counter, the size, and whether that is in use.
+            // The fields are the buffer, memory to use instead of shared memory, a 32-bit counter,
+            // the size of the shared memory, and whether that other memory is in use.
             Convention::EnvironmentLast => [buffer, 0, u64::from(self.shared_bytes) << 32, 0],
         }
     }
@@ -85,7 +99,7 @@ pub enum Mode {
     SpmdNoLoop,
 }
 
-/// What the compiler says of a kernel. Zero means that it says nothing.
+/// What the compiler has recorded about a kernel. A field that it left open is zero.
 ///
 /// The default is that of a bare kernel, for which an image has no environment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -118,12 +132,12 @@ struct RawKernelEnvironment {
     reduction_slots: i32,
 }
 
-/// The whole structure ends in two pointers.
+/// The sizes of the whole structure, which ends in two pointers that the plugins do not read.
 const BYTES_UP_TO_22: usize = 48;
 const BYTES_FROM_23: usize = 40;
 
 impl KernelEnvironment {
-    /// Follows a kernel's name in the name of the variable that holds its environment.
+    /// The variable that holds a kernel's environment has the kernel's name with this suffix.
     pub const SUFFIX: &str = "_kernel_environment";
 
     /// Decodes the contents of that variable, as clang 18 to 23 write it.

@@ -1,4 +1,4 @@
-//! What a plugin must know of an image after its bytes are gone.
+//! The symbols of a GPU image, which are kept since the image's bytes are valid only during `load`.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,15 @@ use goblin::elf::sym::{STT_FUNC, Sym};
 use goblin::elf::{Elf, SectionHeader};
 use simrun_plugin_api::{Error, ErrorKind, Result};
 
-use crate::KernelEnvironment;
+use crate::environment::KernelEnvironment;
 
-/// The client of the GPU C library's calls to the host, up to LLVM 19 and from 20.
+/// The variable through which the GPU C library calls the host, as named up to LLVM 19 and from 20.
 ///
 /// The optimiser removes it from an image that makes no such call.
 const RPC_CLIENTS: [&str; 2] = ["__llvm_libc_rpc_client", "__llvm_rpc_client"];
 
-/// Refuses an image that defines this symbol, if its kernels would wait for ever for a host thread.
+/// Fails if this symbol shows that an image calls the host through RPC. No host thread serves such
+/// calls, so the kernel would wait for ever.
 pub fn refuse_rpc(symbol: &str) -> Result<()> {
     if !RPC_CLIENTS.contains(&symbol) {
         return Ok(());
@@ -41,7 +42,7 @@ impl ImageSymbols {
         // Drivers are given no length, and would read past the end.
         let ends = elf.section_headers.iter().filter_map(SectionHeader::file_range);
         if ends.map(|range| range.end).any(|end| end > image.len()) {
-            return Err(bad_image("the image is cut short".into()));
+            return Err(bad_image("the image is cut short"));
         }
         let mut symbols = Self::default();
         for (table, names) in [(&elf.syms, &elf.strtab), (&elf.dynsyms, &elf.dynstrtab)] {
@@ -87,6 +88,12 @@ fn contents<'a>(image: &'a [u8], elf: &Elf<'_>, symbol: &Sym) -> Option<&'a [u8]
     image.get(section.file_range()?)?.get(start..)?.get(..symbol.st_size as usize)
 }
 
-fn bad_image(message: String) -> Error {
+/// The error for a `kernel` or `variable` that an image does not define.
+pub fn missing_symbol(kind: &str, name: &str) -> Error {
+    bad_image(format!("the image has no {kind} named {name}"))
+}
+
+/// An error of the kind `BadImage`.
+pub fn bad_image(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::BadImage, message)
 }

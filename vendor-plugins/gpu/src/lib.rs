@@ -1,30 +1,34 @@
-//! What the CUDA and HSA plugins share: the duties owed to LLVM's device runtime, and pools.
+//! What the CUDA and HSA plugins share.
 //!
-//! Nothing here calls a driver.
+//! [`GpuDevice`] implements the plugin interface once for both. It keeps the tables of modules,
+//! events and pinned memory, pools the streams, and fills in what LLVM's device runtime expects.
+//! It reaches a driver only through three traits, which each plugin implements in files of the
+//! same names as here:
+//!
+//! | Trait | File | What the plugin supplies |
+//! |---|---|---|
+//! | [`GpuContext`] | `context.rs` | A started GPU: memory, page-locking, events and interop |
+//! | [`GpuStream`] | `stream.rs` | Copies and fills that run in order |
+//! | [`GpuModule`] | `module.rs` | A loaded image, and the launch of its kernels |
 
-#![forbid(unsafe_code)]
-
+mod context;
+mod device;
 mod environment;
 mod image;
-mod latch;
-mod lent;
-mod pool;
-mod recycler;
+mod memory;
+mod module;
+mod pinning;
 mod settings;
 mod sizing;
+mod stream;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+pub use context::{GpuContext, Health};
+pub use device::GpuDevice;
 pub use environment::{DeviceEnvironment, KernelEnvironment, LaunchEnvironment, Mode};
-pub use image::{ImageSymbols, refuse_rpc};
-pub use latch::LostLatch;
-pub use lent::Lent;
-pub use pool::{Backing, MemoryPool};
-pub use recycler::Recycler;
+pub use image::{ImageSymbols, bad_image, missing_symbol, refuse_rpc};
+pub use memory::{ALLOCATOR_ALIGN, Allocator, MemoryPool, device_cache_limit};
+pub use module::GpuModule;
+pub use pinning::{PageLock, PageLocker, Pin, PinnedRanges, already_locked};
 pub use settings::Settings;
 pub use sizing::{Grid, Limits};
-
-/// Locks a mutex even after a panic, so that a device can still be released.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use stream::{GpuStream, Staging, StreamPool, WordFill};

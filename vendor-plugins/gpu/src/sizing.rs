@@ -1,13 +1,14 @@
 //! How many teams and threads a launch gets.
 
-use simrun_plugin_api::{Error, ErrorKind, LaunchSize, Result};
+use simrun_plugin_api::{Convention, Error, ErrorKind, LaunchSize, Result};
 
-use crate::{KernelEnvironment, Mode, Settings};
+use crate::environment::{KernelEnvironment, LaunchEnvironment, Mode};
+use crate::settings::Settings;
 
-/// A short loop gets smaller teams until each compute unit has this many.
+/// A short loop is given smaller teams until each compute unit has this many teams to run.
 const BUSY_TEAMS_PER_UNIT: u64 = 4;
 
-/// What a device allows and prefers for one kernel. Nothing is zero.
+/// What a device allows and prefers for one kernel. No field is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The threads of a warp or wavefront.
@@ -61,8 +62,18 @@ impl Grid {
         let teams = teams(kernel, asked, limits, settings, threads)?;
         Ok(Self { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes })
     }
+
+    /// The launch environment that a kernel needs on this grid, if it needs one.
+    pub fn launch_environment(
+        &self,
+        kernel: &KernelEnvironment,
+        convention: Convention,
+    ) -> Option<LaunchEnvironment> {
+        LaunchEnvironment::of(kernel, convention, self.teams[0], self.shared_bytes)
+    }
 }
 
+/// The compiler and the runtime write zero for a value that the program does not state.
 fn stated(value: u32) -> Option<u32> {
     (value > 0).then_some(value)
 }
@@ -105,7 +116,7 @@ fn teams(
         _ => asked.trip_count,
     };
     if kernel.mode == Mode::SpmdNoLoop && needed > 0 {
-        // Any fewer would leave iterations undone.
+        // Such a kernel has no loop, so fewer teams would leave iterations undone.
         within("teams", needed.into(), limits.max_teams)?;
         return Ok(needed as u32);
     }
@@ -115,7 +126,7 @@ fn teams(
     }
     let mut teams = limits.default_teams.min(settings.num_teams.unwrap_or(u32::MAX)).min(most);
     if kernel.reduction_bytes > 0 && kernel.reduction_slots > 0 {
-        // Further teams would only spin until a slot is free.
+        // Further teams would only spin until a slot of the reduction buffer is free.
         teams = teams.min(kernel.reduction_slots);
     }
     Ok(if needed == 0 { teams } else { needed.min(teams.into()) as u32 })

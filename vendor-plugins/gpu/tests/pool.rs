@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use simrun_gpu::{Backing, MemoryPool};
+use simrun_gpu::{ALLOCATOR_ALIGN, Allocator, MemoryPool};
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, MemoryKind, Result};
 
 const MIB: usize = 1 << 20;
@@ -28,13 +28,13 @@ impl Driver {
     }
 }
 
-impl Backing for Driver {
+impl Allocator for &Driver {
     fn allocate(&self, size: usize) -> Result<DeviceAddr> {
         if size > CAPACITY - self.used() {
             return Err(Error::new(ErrorKind::OutOfMemory, "full"));
         }
         self.allocations.update(|count| count + 1);
-        let at = DeviceAddr(self.allocations.get() * (CAPACITY + MemoryPool::BACKING_ALIGN));
+        let at = DeviceAddr(self.allocations.get() * (CAPACITY + ALLOCATOR_ALIGN));
         self.blocks.borrow_mut().insert(at, size);
         Ok(at)
     }
@@ -64,48 +64,51 @@ proptest! {
     fn allocations_are_aligned_backed_and_disjoint(
         steps in prop::collection::vec((request(), any::<Option<usize>>()), 1..60),
     ) {
-        let (driver, pool) = (Driver::default(), MemoryPool::new(CACHE));
+        let driver = Driver::default();
+        let pool = MemoryPool::new(&driver, CACHE);
         let mut live: Vec<(DeviceAddr, usize)> = Vec::new();
         for (request, victim) in steps {
-            if let Ok(at) = pool.allocate(&driver, request) {
+            if let Ok(at) = pool.allocate(request) {
                 prop_assert_eq!(at.0 % request.align, request.offset);
                 prop_assert!(live.iter().all(|&(other, len)| other + len <= at || at + request.size <= other));
                 live.push((at, request.size));
             }
             if let Some(victim) = victim.filter(|_| !live.is_empty()) {
-                pool.free(&driver, live.swap_remove(victim % live.len()).0).unwrap();
+                pool.free(live.swap_remove(victim % live.len()).0).unwrap();
             }
             prop_assert!(live.iter().all(|&(at, len)| driver.holds(at, len)));
         }
-        live.iter().for_each(|&(at, _)| pool.free(&driver, at).unwrap());
+        live.iter().for_each(|&(at, _)| pool.free(at).unwrap());
         prop_assert!(driver.used() <= CACHE);
-        prop_assert!(pool.allocate(&driver, bytes(CAPACITY)).is_ok());
-        pool.release_all(&driver).unwrap();
+        prop_assert!(pool.allocate(bytes(CAPACITY)).is_ok());
+        drop(pool);
         prop_assert_eq!(driver.used(), 0);
     }
 }
 
 #[test]
 fn small_requests_share_a_chunk_and_large_blocks_are_reused() {
-    let (driver, pool) = (Driver::default(), MemoryPool::new(CACHE));
+    let driver = Driver::default();
+    let pool = MemoryPool::new(&driver, CACHE);
     for _ in 0..1000 {
-        pool.allocate(&driver, bytes(40)).unwrap();
-        pool.free(&driver, pool.allocate(&driver, bytes(5 * MIB)).unwrap()).unwrap();
+        pool.allocate(bytes(40)).unwrap();
+        pool.free(pool.allocate(bytes(5 * MIB)).unwrap()).unwrap();
     }
     assert_eq!(driver.allocations.get(), 2);
 }
 
 #[test]
 fn bad_requests_are_errors() {
-    let (driver, pool) = (Driver::default(), MemoryPool::new(CACHE));
-    let at = pool.allocate(&driver, bytes(100)).unwrap();
-    let free = |at| pool.free(&driver, at).map_err(|error| error.kind);
+    let driver = Driver::default();
+    let pool = MemoryPool::new(&driver, CACHE);
+    let at = pool.allocate(bytes(100)).unwrap();
+    let free = |at| pool.free(at).map_err(|error| error.kind);
     let invalid = Err(ErrorKind::InvalidArgument);
     assert_eq!(
         [free(at + 1), free(DeviceAddr(8)), free(at), free(at)],
         [invalid, invalid, Ok(()), invalid]
     );
     for size in [CAPACITY + 1, isize::MAX as usize, usize::MAX] {
-        assert_eq!(pool.allocate(&driver, bytes(size)).unwrap_err().kind, ErrorKind::OutOfMemory);
+        assert_eq!(pool.allocate(bytes(size)).unwrap_err().kind, ErrorKind::OutOfMemory);
     }
 }

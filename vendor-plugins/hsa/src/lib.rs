@@ -1,17 +1,17 @@
 //! The plugin for AMD GPUs. It loads ROCm's HSA runtime (ROCr) when it is first asked for devices.
 //!
-//! There are three layers: `raw` declares what is used of the C interface, `call` turns each
-//! function into one that returns a `Result`, and the other modules own what those calls create.
+//! The driver is wrapped in three layers: `raw` declares what is used of its C interface, `calls`
+//! turns each function into one that returns a `Result`, and `owned` releases what those calls
+//! create. `machine` finds the GPUs, and `context`, `stream` and `module` implement the traits of
+//! `simrun-gpu`, which builds a device from them. `kernel` lays out arguments and dispatch packets,
+//! which HSA leaves to its caller.
 
-mod call;
-mod code;
-mod device;
-mod faults;
-mod fork;
-mod isa;
-mod locks;
+mod calls;
+mod context;
+mod kernel;
 mod machine;
-mod memory;
+mod module;
+mod owned;
 mod plugin;
 mod raw;
 mod stream;

@@ -1,13 +1,13 @@
-//! The machine's GPUs and memory pools, found once.
+//! The machine's GPUs and memory pools, and the faults that the driver reports for them.
 
-use std::sync::atomic::AtomicBool;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use simrun_gpu::LostLatch;
-use simrun_plugin_api::{Capabilities, DeviceInfo, Result};
+use simrun_gpu::{Health, PinnedRanges};
+use simrun_image::{AmdFeature, AmdTarget};
+use simrun_plugin_api::{Capabilities, DeviceInfo, Error, ErrorKind, Result};
 
-use crate::call::{Hsa, failed};
-use crate::isa::Isas;
-use crate::locks::HostLocks;
+use crate::calls::{Hsa, failed, status_name};
 use crate::raw::*;
 
 /// The usual rate of the GPU's real-time counter, for a driver too old to say.
@@ -18,29 +18,30 @@ pub struct Machine {
     pub hsa: Hsa,
     pub gpus: Vec<Gpu>,
     /// The agent that stands for the host in copies.
-    pub cpu: Agent,
+    pub cpu: hsa_agent_t,
     /// Host memory that is coherent with running kernels.
-    pub host_pool: Pool,
-    pub kernarg_pool: Pool,
-    pub locks: HostLocks,
+    pub host_pool: hsa_amd_memory_pool_t,
+    pub kernarg_pool: hsa_amd_memory_pool_t,
+    pub pinned: PinnedRanges,
     pub ticks_per_second: u64,
 }
 
 /// A GPU, started or not.
 pub struct Gpu {
-    pub agent: Agent,
+    pub agent: hsa_agent_t,
     pub info: DeviceInfo,
     pub isas: Isas,
-    pub pool: Pool,
+    pub pool: hsa_amd_memory_pool_t,
     pub profile: u32,
     pub compute_units: u32,
     pub waves_per_unit: u32,
     pub max_team_threads: u32,
     pub max_team_bytes: usize,
+    /// The fewest and the most packets in an AQL queue.
     pub queue_sizes: [u32; 2],
     pub clock_hz: u64,
     pub started: AtomicBool,
-    pub lost: LostLatch,
+    pub health: Health,
 }
 
 impl Machine {
@@ -63,13 +64,13 @@ impl Machine {
         }
         let (cpu, fine_pool, kernarg_pool) =
             host.ok_or_else(|| failed("the HSA runtime has no memory for kernel arguments"))?;
-        let (host_pool, locks) = (fine_pool.unwrap_or(kernarg_pool), HostLocks::default());
+        let (host_pool, pinned) = (fine_pool.unwrap_or(kernarg_pool), PinnedRanges::default());
         let ticks_per_second = hsa.ticks_per_second()?;
-        Ok(Self { hsa, gpus, cpu, host_pool, kernarg_pool, locks, ticks_per_second })
+        Ok(Self { hsa, gpus, cpu, host_pool, kernarg_pool, pinned, ticks_per_second })
     }
 
     /// The GPUs that can be given access to a pool's memory.
-    pub fn gpus_reaching(&self, pool: Pool) -> Result<Vec<Agent>> {
+    pub fn gpus_reaching(&self, pool: hsa_amd_memory_pool_t) -> Result<Vec<hsa_agent_t>> {
         let mut agents = Vec::new();
         for gpu in &self.gpus {
             agents.extend(self.hsa.can_reach(gpu.agent, pool)?.then_some(gpu.agent));
@@ -79,8 +80,13 @@ impl Machine {
 }
 
 impl Gpu {
+    /// Makes the device lost, unless it already is, and returns the error.
+    pub fn lose(&self, cause: impl Into<String>) -> Error {
+        self.health.record(Error::new(ErrorKind::Lost, cause))
+    }
+
     /// `None` for a GPU with no memory of its own, as integrated ones were before gfx9.
-    fn describe(hsa: &Hsa, agent: Agent, earlier: &[Gpu]) -> Result<Option<Self>> {
+    fn describe(hsa: &Hsa, agent: hsa_agent_t, earlier: &[Gpu]) -> Result<Option<Self>> {
         let pools = Pools::of(hsa, agent)?;
         let Some(pool) = pools.coarse else { return Ok(None) };
         let number = |which| hsa.agent_info::<u32>(agent, which);
@@ -134,7 +140,7 @@ impl Gpu {
             ],
             clock_hz: clock_hz.filter(|&hz| hz > 0).unwrap_or(USUAL_CLOCK_HZ),
             started: AtomicBool::new(false),
-            lost: LostLatch::default(),
+            health: Health::default(),
         }))
     }
 }
@@ -146,14 +152,14 @@ fn pci_address(domain: u32, location: u32) -> String {
 /// An agent's first pool of each kind.
 #[derive(Default)]
 struct Pools {
-    coarse: Option<Pool>,
-    fine: Option<Pool>,
-    kernarg: Option<Pool>,
+    coarse: Option<hsa_amd_memory_pool_t>,
+    fine: Option<hsa_amd_memory_pool_t>,
+    kernarg: Option<hsa_amd_memory_pool_t>,
     group_bytes: usize,
 }
 
 impl Pools {
-    fn of(hsa: &Hsa, agent: Agent) -> Result<Self> {
+    fn of(hsa: &Hsa, agent: hsa_agent_t) -> Result<Self> {
         let mut pools = Self::default();
         for pool in hsa.pools(agent)? {
             let segment: u32 = hsa.pool_info(pool, HSA_AMD_MEMORY_POOL_INFO_SEGMENT)?;
@@ -178,4 +184,106 @@ impl Pools {
         }
         Ok(pools)
     }
+}
+
+/// An agent's target IDs, such as `gfx942:sramecc+:xnack-`: its own, then the generic ones that
+/// the driver accepts for it.
+pub struct Isas(Vec<String>);
+
+impl Isas {
+    /// From the driver's names, which start with a triple: `amdgcn-amd-amdhsa--gfx90a:xnack-`.
+    pub fn new(names: &[String]) -> Self {
+        let target_id = |name: &String| name.split_once("--").map_or(&**name, |(_, id)| id).into();
+        Self(names.iter().map(target_id).collect())
+    }
+
+    /// The agent's own target ID.
+    pub fn own(&self) -> &str {
+        self.0.first().map_or("", String::as_str)
+    }
+
+    /// Whether the GPU retries after a page fault (`xnack+`), so that kernels can reach all of the
+    /// program's memory.
+    pub fn retries_faults(&self) -> bool {
+        self.feature("xnack") == AmdFeature::On
+    }
+
+    /// Zero if the code cannot run. Code for the very processor beats generic code; after that,
+    /// code that assumes more is faster.
+    pub fn rank(&self, target: &AmdTarget) -> u32 {
+        let processor = target.processor();
+        let Some(position) = self.0.iter().position(|id| id.split(':').next() == processor) else {
+            return 0;
+        };
+        let mut rank = if position == 0 { 4 } else { 1 };
+        for (name, assumed) in [("xnack", target.xnack), ("sramecc", target.sramecc)] {
+            match assumed {
+                AmdFeature::Any => {}
+                _ if assumed == self.feature(name) => rank += 1,
+                _ => return 0,
+            }
+        }
+        rank
+    }
+
+    fn feature(&self, name: &str) -> AmdFeature {
+        match self.own().split(':').find_map(|feature| feature.strip_prefix(name)) {
+            Some("+") => AmdFeature::On,
+            Some("-") => AmdFeature::Off,
+            _ => AmdFeature::Any,
+        }
+    }
+}
+
+/// Asks to be told of memory faults and resets, for which the driver would abort the program.
+///
+/// The driver calls the handlers below on its own thread. They mark GPUs as lost, which every
+/// waiting thread polls for.
+pub fn watch_faults(machine: &'static Machine) -> Result<()> {
+    // SAFETY: the handler only reads the machine, which is never freed.
+    unsafe { machine.hsa.on_events(on_event, std::ptr::from_ref(machine).cast_mut().cast()) }
+}
+
+/// The error handler of each AQL queue.
+///
+/// # Safety
+/// The context must be the queue's [`Gpu`].
+pub unsafe extern "C" fn on_queue_error(
+    status: hsa_status_t,
+    _: *mut hsa_queue_t,
+    gpu: *mut c_void,
+) {
+    // SAFETY: the caller's promise.
+    let gpu = unsafe { &*gpu.cast::<Gpu>() };
+    gpu.lose(format!("a kernel stopped with {}", status_name(status)));
+}
+
+unsafe extern "C" fn on_event(event: *const hsa_amd_event_t, machine: *mut c_void) -> hsa_status_t {
+    // SAFETY: `watch_faults` gave the context, and the event is valid during this call.
+    let (event, machine) = unsafe { (&*event, &*machine.cast::<Machine>()) };
+    // SAFETY: the member holds only integers, and that of every kind of event starts with the agent.
+    let fault = unsafe { event.__bindgen_anon_1.memory_fault };
+    let culprit = machine.gpus.iter().find(|gpu| gpu.agent.handle == fault.agent.handle);
+    // A fault on a GPU that we have not started is left to the program's other users of the driver,
+    // or to the driver's default handling.
+    let Some(culprit) = culprit.filter(|gpu| gpu.started.load(Ordering::Relaxed)) else {
+        return HSA_STATUS_ERROR;
+    };
+    let cause = match event.event_type {
+        HSA_AMD_GPU_MEMORY_FAULT_EVENT => {
+            let bits = (0..u32::BITS).map(|bit| fault.fault_reason_mask & 1 << bit);
+            let reasons: Vec<_> =
+                bits.filter_map(|bit| name_of("HSA_AMD_MEMORY_FAULT_", bit)).collect();
+            format!("a memory fault at {:#x} ({})", fault.virtual_address, reasons.join(", "))
+        }
+        HSA_AMD_GPU_HW_EXCEPTION_EVENT => "a hardware exception that reset it".into(),
+        _ => return HSA_STATUS_ERROR,
+    };
+    culprit.lose(format!("the GPU had {cause}"));
+    // The driver reports only the first such event in a process. A later one on any GPU would leave
+    // its waiter hanging, so all GPUs are given up.
+    for gpu in &machine.gpus {
+        gpu.lose(format!("another GPU, {}, had {cause}", culprit.info.uid));
+    }
+    HSA_STATUS_SUCCESS
 }

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use simrun_gpu::GpuDevice;
 use simrun_image::Target;
 use simrun_plugin_api::{Device, DeviceInfo, Error, ErrorKind, Plugin, Requirements, Result};
 
-use crate::call::Hsa;
-use crate::device::{Context, HsaDevice};
-use crate::faults;
-use crate::machine::Machine;
+use crate::calls::Hsa;
+use crate::context::Context;
+use crate::machine::{Machine, watch_faults};
+use crate::module::Module;
 
 const LIBRARY: &str = "libhsa-runtime64.so.1";
 
@@ -39,7 +40,7 @@ impl HsaPlugin {
         let open = || {
             let machine = Machine::discover(Hsa::open(&self.candidates())?)?;
             let machine = &*Box::leak(Box::new(machine));
-            faults::watch(machine).map(|()| machine)
+            watch_faults(machine).map(|()| machine)
         };
         self.machine.get_or_init(open).clone()
     }
@@ -77,6 +78,6 @@ impl Plugin for HsaPlugin {
                  set HSA_XNACK=1 if it has that feature"
             ));
         }
-        Ok(Box::new(HsaDevice::new(gpu.lost.guard(|| Context::start(machine, gpu))?)))
+        Ok(Box::new(GpuDevice::<Module>::new(gpu.health.guard(|| Context::start(machine, gpu))?)))
     }
 }

@@ -143,6 +143,16 @@ fn memory_stays_pinned_until_every_device_has_let_go() {
 }
 
 #[test]
+fn a_pin_inside_another_keeps_the_memory_locked() {
+    let (rig, data) = (Rig::new(), pattern(1000));
+    let at = HostAddr::from_ptr(data.as_ptr());
+    let address = rig.pin(at, 1000).unwrap();
+    assert_eq!(rig.pin(at + 16, 16), Ok(address + 16));
+    assert!(rig.calls(|| rig.unpin(at).unwrap()).is_empty());
+    assert_eq!(rig.calls(|| rig.unpin(at + 16).unwrap()), ["cuMemHostUnregister"]);
+}
+
+#[test]
 fn copies_are_split_at_the_edges_of_pinned_memory() {
     let rig = Rig::new();
     let len = 1 << 20;

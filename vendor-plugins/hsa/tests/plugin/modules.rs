@@ -86,7 +86,7 @@ fn kernels_and_variables_are_not_confused() {
     let module = rig.load(&image(&regions())).unwrap();
     let counter = rig.global(module, "counter").unwrap();
     assert_eq!(rig.read(counter.address, counter.size), 7i32.to_le_bytes());
-    assert_error(rig.kernel(module, "counter"), ErrorKind::BadImage, "no kernel counter");
+    assert_error(rig.kernel(module, "counter"), ErrorKind::BadImage, "no kernel named counter");
     let descriptor = kernel_name("spmd") + ".kd";
     assert_error(rig.global(module, &descriptor), ErrorKind::BadImage, "no variable");
 }

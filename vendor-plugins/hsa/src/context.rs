@@ -1,0 +1,140 @@
+//! A started GPU: its queues, signals and memory, page-locking, and interop.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use simrun_gpu::{
+    DeviceEnvironment, GpuContext, Health, MemoryPool, PageLock, PageLocker, PinnedRanges,
+    Settings, already_locked, device_cache_limit,
+};
+use simrun_plugin_api::{DeviceAddr, HostAddr, Interop, MemoryKind, Result};
+
+use crate::machine::{Gpu, Machine};
+use crate::owned::{AqlQueue, AqlQueues, Completion, DriverAllocator, SignalPool, barrier_packet};
+use crate::raw::*;
+
+/// The most unused host memory that a device keeps page-locked.
+const HOST_CACHE: usize = 64 << 20;
+
+/// Makes a packet complete after all before it, with their writes visible to the whole system.
+const AFTER_ALL_PACKETS: u32 = 1 << HSA_PACKET_HEADER_BARRIER
+    | HSA_FENCE_SCOPE_SYSTEM << HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE;
+
+/// What the streams and modules of a device work with.
+pub struct Context {
+    pub machine: &'static Machine,
+    pub gpu: &'static Gpu,
+    pub settings: Settings,
+    /// Declared before the memory, so that no kernel is running when that is freed.
+    pub aql_queues: AqlQueues,
+    pub signals: Arc<SignalPool>,
+    pub device_memory: MemoryPool<DriverAllocator>,
+    /// Host and shared allocations and staging buffers, which every GPU reaches.
+    pub host_memory: MemoryPool<DriverAllocator>,
+    pub kernarg_memory: MemoryPool<DriverAllocator>,
+}
+
+impl Context {
+    pub fn start(machine: &'static Machine, gpu: &'static Gpu) -> Result<Self> {
+        let (hsa, host_pool) = (&machine.hsa, machine.host_pool);
+        let memory = |pool, other_agents, cache_limit| {
+            MemoryPool::new(DriverAllocator { hsa, pool, other_agents }, cache_limit)
+        };
+        let context = Self {
+            machine,
+            gpu,
+            settings: Settings::from_env()?,
+            aql_queues: AqlQueues::new(hsa, gpu)?,
+            signals: SignalPool::new(machine, gpu),
+            device_memory: memory(gpu.pool, Vec::new(), device_cache_limit(gpu.info.memory)),
+            host_memory: memory(host_pool, machine.gpus_reaching(host_pool)?, HOST_CACHE),
+            kernarg_memory: memory(machine.kernarg_pool, vec![gpu.agent], HOST_CACHE),
+        };
+        gpu.started.store(true, Ordering::Relaxed);
+        Ok(context)
+    }
+}
+
+impl PageLocker for Context {
+    fn lock_pages(&self, at: HostAddr, len: usize) -> Result<PageLock> {
+        if self.host_memory.contains(DeviceAddr(at.0), len) {
+            return Ok(PageLock::Existing(DeviceAddr(at.0)));
+        }
+        // Other memory that the driver knows must not be locked, since unlocking would take it
+        // from its other users.
+        if self.machine.hsa.pointer_info(at.0)?.type_ != HSA_EXT_POINTER_TYPE_UNKNOWN {
+            return Err(already_locked(at, len));
+        }
+        self.machine.hsa.lock(at, len).map(PageLock::New)
+    }
+
+    fn unlock_pages(&self, at: HostAddr) -> Result<()> {
+        self.machine.hsa.unlock(at)
+    }
+}
+
+impl GpuContext for Context {
+    type Allocator = DriverAllocator;
+    /// The last operation before the event, unless none was in flight.
+    type Event = Option<Arc<Completion>>;
+    type InteropStream = AqlQueue;
+
+    fn health(&self) -> &Health {
+        &self.gpu.health
+    }
+
+    fn check_process(&self) -> Result<()> {
+        self.machine.hsa.check_process()
+    }
+
+    fn is_shut_down(&self) -> bool {
+        self.check_process().is_err()
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    fn hardware_environment(&self) -> DeviceEnvironment {
+        let hardware_parallelism = (self.gpu.compute_units * self.gpu.waves_per_unit).into();
+        DeviceEnvironment {
+            clock_hz: self.gpu.clock_hz,
+            hardware_parallelism,
+            ..Default::default()
+        }
+    }
+
+    fn memory(&self, kind: MemoryKind) -> &MemoryPool<DriverAllocator> {
+        match kind {
+            MemoryKind::Device => &self.device_memory,
+            MemoryKind::Host | MemoryKind::Shared => &self.host_memory,
+        }
+    }
+
+    fn pinned(&self) -> &PinnedRanges {
+        &self.machine.pinned
+    }
+
+    fn wait_event(&self, event: &Self::Event) -> Result<()> {
+        event.as_deref().map_or(Ok(()), Completion::wait)
+    }
+
+    fn open_interop(&self) -> Result<(Interop, AqlQueue)> {
+        let queue = AqlQueue::new(&self.machine.hsa, self.gpu)?;
+        let interop = Interop {
+            runtime: Interop::HSA,
+            vendor: Interop::AMD,
+            device: std::ptr::from_ref(&self.gpu.agent).expose_provenance(),
+            context: 0,
+            stream: queue.address() as usize,
+        };
+        Ok((interop, queue))
+    }
+
+    fn wait_interop(&self, queue: &AqlQueue) -> Result<()> {
+        let done = self.signals.completion_after(None)?;
+        // SAFETY: the signal lives until the packet has completed, or the device is lost for good.
+        unsafe { queue.push(&[barrier_packet(AFTER_ALL_PACKETS, None, Some(done.signal))]) }?;
+        done.wait().inspect_err(|_| queue.halt())
+    }
+}
