@@ -34,7 +34,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         registration(build(compiler, &format!("{OFFLOAD} -I{PROGRAMS} {flags}"), &source))
     }));
 
-    let kernels = format!("#define STRUCTORS\n{GPU_KERNELS}{ENVIRONMENT}");
+    let kernels = format!("#define WITH_CONSTRUCTORS\n{GPU_KERNELS}{ENVIRONMENT}");
     let text = ptx("sm_90", &kernels);
     let images = [
         cubin("ptxas", "sm_90", &text),

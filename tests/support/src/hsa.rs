@@ -12,7 +12,7 @@
 //! | `old=yes` | Like ROCm 5.2: no code objects after version 4, and no clock rate |
 //! | `fail`, `skip`, `status` | Fail one call of this function (`*`: any), after so many, like so |
 //! | `fault` | The next kernel has a `trap`, `memory` fault, `reset` or `hang`; or `copy` fails |
-//! | `twins` | A host library whose functions run in place of kernels of the same name |
+//! | `host_kernels` | A host library whose functions run in place of kernels of the same name |
 //! | `report` | The file that gets the [`Report`] at exit |
 
 use std::collections::BTreeMap;

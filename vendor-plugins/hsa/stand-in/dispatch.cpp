@@ -10,7 +10,7 @@ struct Descriptor {
 };
 
 constexpr uint32_t HW_EXCEPTION_EVENT = 1;
-constexpr size_t TWIN_ARGUMENTS = 6;
+constexpr size_t HOST_KERNEL_ARGUMENTS = 6;
 
 static bool stop(Guard &guard, Ring &ring, hsa_status_t status) {
   ring.stopped = true;
@@ -55,17 +55,17 @@ static const char *flaw(uint64_t agent, const Packet &packet) {
 }
 
 // A kernel cannot run here, but a host function of the same name can, on the memory's real bytes.
-static void run_twin(Guard &guard, uint64_t agent, const std::string &name,
-                     std::vector<uint64_t> words) {
-  if (setting("twins").empty()) return;
-  void *const library = dlopen(setting("twins").c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) return void(violation("cannot load the twins"));
-  const auto twin = (void (*)(...))dlsym(library, name.c_str());
-  words.resize(TWIN_ARGUMENTS);
+static void run_on_host(Guard &guard, uint64_t agent, const std::string &name,
+                        std::vector<uint64_t> words) {
+  if (setting("host_kernels").empty()) return;
+  void *const library = dlopen(setting("host_kernels").c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) return void(violation("cannot load the host kernels"));
+  const auto kernel = (void (*)(...))dlsym(library, name.c_str());
+  words.resize(HOST_KERNEL_ARGUMENTS);
   for (uint64_t &word : words)
     if (region_at(word)) word = uint64_t(resolve(agent, word, 1));
   guard.unlock();
-  if (twin) twin(words[0], words[1], words[2], words[3], words[4], words[5]);
+  if (kernel) kernel(words[0], words[1], words[2], words[3], words[4], words[5]);
   guard.lock();
 }
 
@@ -99,6 +99,6 @@ bool dispatch(Guard &guard, Ring &ring, const Packet &packet) {
       ",\"private_bytes\":" + std::to_string(packet.private_segment_size) +
       ",\"arguments\":" + numbers(words) + ",\"environment\":" + numbers(environment) + '}');
   if (take_fault("hang")) return false;
-  run_twin(guard, agent, name, words);
+  run_on_host(guard, agent, name, words);
   return true;
 }

@@ -21,7 +21,7 @@ KERNEL void meet(void *environment, volatile long *mine, volatile long *theirs) 
 
 KERNEL void crash(void *environment) { __builtin_trap(); }
 
-#ifdef STRUCTORS
+#ifdef WITH_CONSTRUCTORS
 #ifdef __x86_64__
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,9 +36,9 @@ static void note(const char *what) { *(volatile char *)table = *what; }
 #endif
 
 // A stand-in driver runs the host function that has the name of the compiler's kernel for these.
-#ifdef TWINS_OF
-void construct(void) __asm__(TWINS_OF "init");
-void destruct(void) __asm__(TWINS_OF "fini");
+#ifdef INIT_FINI_PREFIX
+void construct(void) __asm__(INIT_FINI_PREFIX "init");
+void destruct(void) __asm__(INIT_FINI_PREFIX "fini");
 #else
 __attribute__((constructor)) void construct(void);
 __attribute__((destructor)) void destruct(void);

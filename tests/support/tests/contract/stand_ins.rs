@@ -1,4 +1,4 @@
-//! The stand-in drivers. In place of each kernel they run its twin: its build for the host.
+//! The stand-in drivers. In place of each kernel they run its build for the host.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -9,21 +9,23 @@ use simrun_test_support::hsa;
 
 use crate::backend::{Driver, MEMORY, host_library};
 
-/// The twins, given how the names of the kernels for constructors and destructors start.
-fn twins(structor_prefix: &str) -> PathBuf {
-    host_library(&["STRUCTORS", &format!("TWINS_OF {structor_prefix:?}")])
+/// Builds the kernels for the host. The prefix starts the names of the init and fini kernels.
+fn host_kernels(prefix: &str) -> PathBuf {
+    host_library(&["WITH_CONSTRUCTORS", &format!("INIT_FINI_PREFIX {prefix:?}")])
 }
 
 pub fn cuda(folder: &Path) -> Box<dyn Driver> {
     let stand_in = cuda::StandIn::default();
     stand_in.state().gpus = vec![cuda::GpuModel { memory: MEMORY, ..Default::default() }; 2];
-    // SAFETY: the twins have no initialisers.
-    let twins = unsafe { Library::new(twins("nvptx$device$")) }.unwrap();
+    // SAFETY: the host kernels have no initialisers.
+    let host_kernels = unsafe { Library::new(host_kernels("nvptx$device$")) }.unwrap();
     stand_in.on_launch(move |launch| {
         let [a, b, c, d] = [0, 1, 2, 3].map(|at| launch.arguments.get(at).copied().unwrap_or(0));
-        // SAFETY: each twin takes at most four words, and device addresses are valid here.
+        // SAFETY: each host kernel takes at most four words, and device addresses are valid here.
         unsafe {
-            twins.get::<extern "C" fn(u64, u64, u64, u64)>(&*launch.kernel).unwrap()(a, b, c, d)
+            host_kernels.get::<extern "C" fn(u64, u64, u64, u64)>(&*launch.kernel).unwrap()(
+                a, b, c, d,
+            )
         };
         Ok(())
     });
@@ -45,8 +47,8 @@ impl Driver for cuda::StandIn {
 
 pub fn hsa(folder: &Path) -> Box<dyn Driver> {
     let stand_in = hsa::StandIn::new(&format!(
-        "gpus=gfx90a:sramecc+:xnack-,gfx90a:sramecc+:xnack-\nmemory={MEMORY}\ntwins={}",
-        twins("amdgcn.device.").display()
+        "gpus=gfx90a:sramecc+:xnack-,gfx90a:sramecc+:xnack-\nmemory={MEMORY}\nhost_kernels={}",
+        host_kernels("amdgcn.device.").display()
     ));
     symlink(stand_in.path(), folder.join(hsa::LIBRARY_NAME)).unwrap();
     Box::new(stand_in)

@@ -41,14 +41,15 @@ fn run(source: &str, folder: &Path, variables: &[(&str, &str)]) -> Run {
 /// Likewise on the stand-in, which runs the kernels of the source's x86-64 image.
 fn run_on_stand_in(source: &str, settings: &str, variables: &[(&str, &str)]) -> Run {
     let folder = install();
-    let [twins, report] = ["twins.so", "report"].map(|file| folder.path().join(file));
+    let [host_kernels, report] = ["host_kernels.so", "report"].map(|file| folder.path().join(file));
     let flags = "-O2 -fopenmp -fopenmp-version=51 -fopenmp-targets=x86_64-pc-linux-gnu";
     std::fs::write(
-        &twins,
+        &host_kernels,
         simrun_test_support::device_image(simrun_test_support::build("clang-19", flags, source)),
     )
     .unwrap();
-    let settings = format!("{settings}\ntwins={}\nreport={}", twins.display(), report.display());
+    let settings =
+        format!("{settings}\nhost_kernels={}\nreport={}", host_kernels.display(), report.display());
     run(source, folder.path(), &[variables, &[("HSA_STAND_IN", &settings)]].concat())
 }
 

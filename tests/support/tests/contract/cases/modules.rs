@@ -83,7 +83,7 @@ fn each_load_has_variables_of_its_own(subject: &Subject) {
 
 fn constructors_run_when_asked_and_destructors_only_after_them(subject: &Subject) {
     let log = || std::fs::read_to_string(std::env::var_os(LOG_VARIABLE).unwrap()).unwrap();
-    let (device, bytes) = (subject.start(0), (subject.backend.build)(&["STRUCTORS"]));
+    let (device, bytes) = (subject.start(0), (subject.backend.build)(&["WITH_CONSTRUCTORS"]));
     device.unload(device.load(&image(&bytes)).unwrap()).unwrap();
     let module = device.load(&image(&bytes)).unwrap();
     assert_eq!(log(), "");
