@@ -1,8 +1,8 @@
 //! Loading images, and what the device runtime in them is given.
 
 use simrun_gpu::{DeviceEnvironment, ImageSymbols};
-use simrun_hsa_stand_in::compile::amd_code_object;
 use simrun_plugin_api::*;
+use simrun_test_support::hsa::amd_code_object;
 use zerocopy::FromBytes;
 
 use crate::rig::*;
@@ -86,7 +86,7 @@ fn kernels_and_variables_are_not_confused() {
     let module = rig.load(&image(&regions())).unwrap();
     let counter = rig.global(module, "counter").unwrap();
     assert_eq!(rig.read(counter.address, counter.size), 7i32.to_le_bytes());
-    assert_error(rig.kernel(module, "counter"), ErrorKind::BadImage, "no kernel counter");
+    assert_error(rig.kernel(module, "counter"), ErrorKind::BadImage, "no kernel named counter");
     let descriptor = kernel_name("spmd") + ".kd";
     assert_error(rig.global(module, &descriptor), ErrorKind::BadImage, "no variable");
 }
