@@ -20,7 +20,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("simrun-plugin-sim", "libsimrun_plugin_sim.so"),
     ("simrun-check", "libsimrun_check.so"),
     ("simrun-device", "simrun-device"),
-    ("simrun-explain", "simrun-explain"),
+    ("simrun-libomptarget", "simrun-explain"),
 ];
 
 /// All that those files are built from, relative to the workspace.

@@ -9,9 +9,9 @@ use std::ffi::{CStr, c_char};
 use arbitrary::{Result, Unstructured};
 use simrun_core::{Directive, MappingView};
 use simrun_decode::{Components, Dimension, Items, MapArrays, Mapper, RawItem, Selections};
-use simrun_fake::fake::Machine;
-use simrun_fake::harness::{MAIN, MANDATORY, Rig, construct, machine, symbol};
 use simrun_plugin_api::{HostAddr, Requirements};
+use simrun_test_support::fake::Machine;
+use simrun_test_support::fake::{MAIN, MANDATORY, Rig, construct, machine, symbol};
 
 /// Items start in the first 256 bytes of the object, and have at most 255.
 const OBJECT: usize = 512;

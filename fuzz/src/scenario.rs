@@ -5,8 +5,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use simrun_scenario::config::*;
 use simrun_scenario::{Draft, Scenario, parse_fault};
-use simrun_sim_config::*;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 

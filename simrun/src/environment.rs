@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use simrun_scenario::Scenario;
-use simrun_sim_config::{Config, DeviceConfig, Fault, Isolation, MAX_DEVICES};
+use simrun_scenario::config::{Config, DeviceConfig, Fault, Isolation, MAX_DEVICES};
 
 use crate::runtime::{PLUGINS, Runtime};
 
@@ -114,7 +114,7 @@ impl DeviceOptions {
                     .extend(scenario.env.iter().map(|(name, text)| (name.clone(), text.into())));
                 scenario.sim.clone()
             }
-            None => Config::from_env().context(simrun_sim_config::VARIABLE)?,
+            None => Config::from_env().context(simrun_scenario::config::VARIABLE)?,
         };
         if let Some(count) = self.devices {
             sim.devices.resize(count.into(), DeviceConfig::default());
@@ -131,7 +131,7 @@ impl DeviceOptions {
             || self.isolation.is_some()
             || !self.fault.is_empty()
         {
-            variables.insert(simrun_sim_config::VARIABLE.into(), sim.to_json().into());
+            variables.insert(simrun_scenario::config::VARIABLE.into(), sim.to_json().into());
         }
         if !self.plugin.is_empty() {
             variables.insert(PLUGINS_VARIABLE.into(), self.plugin.join(",").into());
@@ -165,7 +165,7 @@ pub fn value_of(variables: &Variables, name: &str) -> Option<OsString> {
 
 /// The virtual devices that a program gets with these variables.
 pub fn sim_of(variables: &Variables) -> Result<Config> {
-    let json = value_of(variables, simrun_sim_config::VARIABLE);
+    let json = value_of(variables, simrun_scenario::config::VARIABLE);
     Ok(json.map(|json| Config::from_json(&json.to_string_lossy())).transpose()?.unwrap_or_default())
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use simrun_findings::{Finding, Process, Report, SUPPRESS_VARIABLE, Suppressions};
+use simrun_events::findings::{Finding, Process, Report, SUPPRESS_VARIABLE, Suppressions};
 use simrun_sys::process::Status;
 
 use crate::environment::Variables;

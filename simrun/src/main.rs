@@ -6,11 +6,11 @@ mod commands;
 mod environment;
 
 mod findings;
-mod observe;
 mod observed;
 mod outputs;
 mod parallel;
 mod process;
+mod profile;
 mod prune;
 #[path = "../redirect/src/releases.rs"]
 mod releases;

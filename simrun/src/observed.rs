@@ -1,49 +1,40 @@
-//! What the runtime and the fault layer wrote down during a run.
+//! The events that the processes of a run have written.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use simrun_events::{Event, Journal, Record};
-use simrun_sim_config::journal::{self, Call, Entry};
-use simrun_sim_config::{Recording, Step};
+use simrun_events::{Call, Event, EventFile, Record, Step};
+use simrun_scenario::config::Recording;
 
 use crate::text::printable;
 
-/// The streams of each process of a run.
-pub struct Observed {
-    events: Vec<Journal>,
-    operations: Vec<Journal>,
-}
+/// The file of each process of a run.
+pub struct Observed(pub Vec<EventFile>);
 
 impl Observed {
     /// Reads the folder that the run had in [`simrun_events::VARIABLE`].
     pub fn read(folder: &Path) -> Result<Self> {
-        Ok(Self {
-            events: Journal::read_all(folder, simrun_events::EVENTS)?,
-            operations: Journal::read_all(folder, journal::STREAM)?,
-        })
+        Ok(Self(EventFile::read_all(folder)?))
     }
 
     /// Each process's events.
-    pub fn processes(
-        &self,
-    ) -> impl Iterator<Item = impl Iterator<Item = Result<Record<Event<'_>>>>> {
-        self.events.iter().map(|journal| journal.records().map(|record| Ok(record?)))
+    pub fn processes(&self) -> impl Iterator<Item = impl Iterator<Item = Result<Record<'_>>>> {
+        self.0.iter().map(|file| file.records().map(|record| Ok(record?)))
     }
 
-    /// The layer's entries, each with its process's MPI rank.
-    pub fn entries(&self) -> impl Iterator<Item = Result<(Option<u32>, Entry<'_>)>> {
-        self.operations.iter().flat_map(|journal| {
-            journal.records().map(|record| Ok((journal.header.rank, record?.what)))
-        })
+    /// All events, each with its process's MPI rank.
+    pub fn events(&self) -> impl Iterator<Item = Result<(Option<u32>, Event<'_>)>> {
+        self.0
+            .iter()
+            .flat_map(|file| file.records().map(|record| Ok((file.header.rank, record?.event))))
     }
 
     /// The first call that each fault struck, by the fault's position.
     pub fn strikes(&self) -> Result<BTreeMap<usize, Call<'_>>> {
         let mut strikes = BTreeMap::new();
-        for entry in self.entries() {
-            if let (_, Entry::Struck(fault, call)) = entry? {
+        for event in self.events() {
+            if let (_, Event::Struck(fault, call)) = event? {
                 strikes.entry(fault).or_insert(call);
             }
         }
@@ -53,8 +44,8 @@ impl Observed {
     /// The steps that each rank took.
     pub fn steps(&self) -> Result<BTreeMap<u32, Vec<Step>>> {
         let mut ranks = BTreeMap::<_, Vec<_>>::new();
-        for entry in self.entries() {
-            if let (rank, Entry::Stepped(step)) = entry? {
+        for event in self.events() {
+            if let (rank, Event::Stepped(step)) = event? {
                 ranks.entry(rank.unwrap_or(0)).or_default().push(step);
             }
         }
@@ -73,7 +64,7 @@ impl Observed {
                 ))));
             }
         }
-        let went_on = self.entries().any(|entry| matches!(entry, Ok((_, Entry::Departed))));
+        let went_on = self.events().any(|event| matches!(event, Ok((_, Event::Departed))));
         Ok(went_on.then(|| "it went on after the last step".into()))
     }
 }

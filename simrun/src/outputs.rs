@@ -42,8 +42,8 @@ pub fn check(outputs: &[(Format, PathBuf)], inputs: &[&Path]) -> Result<()> {
             let opened = File::options().append(true).create(true).open(path);
             opened.with_context(|| format!("cannot write {}", path.display()))?;
             created.extend(path.canonicalize().ok().filter(|_| is_new));
-            for (other, _) in
-                outputs[..at].iter().filter(|(_, other)| identity(other) == identity(path))
+            if let Some((other, _)) =
+                outputs[..at].iter().find(|(_, other)| identity(other) == identity(path))
             {
                 anyhow::bail!(
                     "{} and {} cannot both write {}",

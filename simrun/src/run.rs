@@ -11,8 +11,8 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use anyhow::{Context, Result, bail};
+use simrun_events::findings::{Finding, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
 use simrun_events::tally::{self, Count, Tally, TallyFile};
-use simrun_findings::{Finding, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
 use tempfile::TempDir;
 
 use crate::environment::{DECISIVE_VARIABLES, OFFLOAD_VARIABLE, Variables};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use simrun_core::PluginSlot;
 use simrun_plugin_api::*;
-use simrun_sim_config::{Config, DeviceConfig, Isolation};
+use simrun_scenario::config::{Config, DeviceConfig, Isolation};
 
 #[derive(Clone)]
 pub struct Inert {

@@ -12,9 +12,9 @@ use inert::Inert;
 use input::Input;
 pub use seeds::seeds;
 use simrun_core::*;
-use simrun_fake::harness::{MANDATORY, construct};
 use simrun_image::EntryKind;
 use simrun_plugin_api::{HostAddr, LaunchSize, Requirements};
+use simrun_test_support::fake::{MANDATORY, construct};
 
 const ORIGIN: &str = "/fuzzed.so";
 const KEY: HostAddr = HostAddr(1);

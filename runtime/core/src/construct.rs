@@ -1,7 +1,6 @@
 //! A construct and its list items, as typed values that no compiler version shows through.
 
-use std::fmt;
-
+use simrun_events::{Clause, Item};
 use simrun_plugin_api::{Convention, HostAddr};
 
 use crate::{Selection, Site, VariableName};
@@ -77,7 +76,25 @@ pub struct MapItem<'a> {
     pub name: VariableName<'a>,
 }
 
-impl MapItem<'_> {
+impl<'a> MapItem<'a> {
+    /// The item as events show it.
+    pub(crate) fn describe(&self) -> Item<'a> {
+        let clause = match (self.kind, self.has(MapFlags::TO), self.has(MapFlags::FROM)) {
+            (ItemKind::Literal, ..) => Clause::ByValue,
+            (ItemKind::Strided(_), ..) => Clause::Strided,
+            (ItemKind::Private, ..) => Clause::Private,
+            (ItemKind::Attach | ItemKind::Capture, ..) => Clause::Attach,
+            (ItemKind::Expanded, ..) => Clause::Mapper,
+            (ItemKind::Storage, true, true) => Clause::ToFrom,
+            (ItemKind::Storage, true, false) => Clause::To,
+            (ItemKind::Storage, false, true) => Clause::From,
+            (ItemKind::Storage, ..) if self.has(MapFlags::DELETE) => Clause::Delete,
+            (ItemKind::Storage, ..) => Clause::Alloc,
+        };
+        let Self { base, begin, len, name, .. } = *self;
+        Item { clause, base, begin, len, name, returns_address: self.has(MapFlags::RETURN) }
+    }
+
     pub(crate) fn end(&self) -> HostAddr {
         self.begin + self.len
     }
@@ -99,30 +116,6 @@ impl MapItem<'_> {
     /// Whether it counts as a reference to its mapping. A bare `use_device_ptr` only asks.
     pub(crate) fn is_counted(&self) -> bool {
         matches!(self.kind, ItemKind::Storage) && !(self.len == 0 && self.has(MapFlags::RETURN))
-    }
-}
-
-/// The four things that a construct can ask of a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Directive {
-    /// `target`
-    Target,
-    /// `target enter data`, or the start of `target data`.
-    EnterData,
-    /// `target exit data`, or the end of `target data`.
-    ExitData,
-    /// `target update`
-    Update,
-}
-
-impl fmt::Display for Directive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Target => "target",
-            Self::EnterData => "enter data",
-            Self::ExitData => "exit data",
-            Self::Update => "update",
-        })
     }
 }
 

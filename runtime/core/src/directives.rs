@@ -7,7 +7,8 @@ use crate::launch::{self, Failure};
 use crate::runtime::mandatory;
 use crate::stream::Stream;
 use crate::{
-    Construct, Directive, Error, Event, MapFlags, Milestone, Policy, Result, Runtime, mapping,
+    Construct, DeviceEvent, Directive, Error, MapFlags, MapItem, Milestone, Policy, Result,
+    Runtime, mapping,
 };
 
 /// Where a construct takes effect.
@@ -70,16 +71,6 @@ impl Runtime {
         })
     }
 
-    /// The major versions of clang that the registered images name. It reads all of them.
-    pub fn clang_versions(&self) -> Vec<u32> {
-        let mut versions = Vec::new();
-        for (_, library) in self.registry.after(0).0 {
-            let images = library.images();
-            versions.extend(images.iter().flat_map(|image| simrun_image::clang_versions(image)));
-        }
-        versions
-    }
-
     fn run(
         &self,
         directive: Directive,
@@ -91,9 +82,11 @@ impl Runtime {
         let Some(slot) = self.choose(construct).map_err(locate)? else { return Ok(Ran::OnHost) };
         let Some(device) = self.activate(slot).map_err(locate)? else { return Ok(Ran::OnHost) };
         device.note(Note::Begin, || site.describe());
-        self.events.emit(|| Event::Began { device: device.number, directive, site, items });
+        device.emit(|| {
+            DeviceEvent::Began(directive, site, items.iter().map(MapItem::describe).collect())
+        });
         let outcome = work(device);
-        self.events.emit(|| Event::Ended { device: device.number, directive });
+        device.emit(|| DeviceEvent::Ended(directive));
         device.note(Note::End, || Some(""));
         match outcome {
             Ok(()) => Ok(Ran::OnDevice),

@@ -7,7 +7,7 @@ use simrun_plugin_api::{self as plugin, DeviceAddr, ErrorKind, HostAddr};
 use crate::{MapItem, Site, VariableName};
 
 /// The result of anything that the runtime does.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A device operation, as a message names it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -85,7 +85,7 @@ fn reason(error: &plugin::Error) -> &str {
 struct Details {
     cause: Cause,
     device: Option<String>,
-    is_virtual: bool,
+    has_no_fallback: bool,
     site: Option<String>,
     variable: Option<String>,
     notes: Vec<String>,
@@ -123,9 +123,13 @@ impl Error {
         self
     }
 
-    pub(crate) fn on_device(mut self, is_virtual: bool, label: impl FnOnce() -> String) -> Self {
+    pub(crate) fn on_device(
+        mut self,
+        has_no_fallback: bool,
+        label: impl FnOnce() -> String,
+    ) -> Self {
         if self.0.device.is_none() {
-            (self.0.device, self.0.is_virtual) = (Some(label()), is_virtual);
+            (self.0.device, self.0.has_no_fallback) = (Some(label()), has_no_fallback);
         }
         self
     }
@@ -168,7 +172,7 @@ impl Error {
         let is_start = matches!(self.cause(), Cause::Device { operation: Operation::Start, .. });
         let is_failure =
             self.blames_device() || is_start || self.kind() == Some(ErrorKind::KernelFault);
-        self.0.is_virtual && is_failure && !is_injected
+        self.0.has_no_fallback && is_failure && !is_injected
     }
 
     /// The class of the plugin's failure, if it is one.
@@ -194,8 +198,8 @@ impl Operation {
 impl From<Cause> for Error {
     #[cold]
     fn from(cause: Cause) -> Self {
-        let (device, is_virtual, site, variable, notes) = Default::default();
-        Self(Box::new(Details { cause, device, is_virtual, site, variable, notes }))
+        let (device, has_no_fallback, site, variable, notes) = Default::default();
+        Self(Box::new(Details { cause, device, has_no_fallback, site, variable, notes }))
     }
 }
 

@@ -5,7 +5,7 @@ use simrun_plugin_api::{ErrorKind, HostAddr, KernelId, Launch, LaunchSize};
 use crate::devices::Active;
 use crate::mapping::Entered;
 use crate::stream::Stream;
-use crate::{Construct, Directive, Error, Event, Operation, Work};
+use crate::{Construct, Directive, Error, Operation, Work};
 
 /// A construct's failure, by whether the host could still run the construct from its start.
 pub(crate) enum Failure {
@@ -33,10 +33,10 @@ pub(crate) fn run(
     entered
         .enter(&mut stream, construct, Directive::Target)
         .map_err(|error| error.note(format!("while mapping for kernel {}", kernel.name())))?;
-    device.events.emit(|| Event::Launched { device: device.number, kernel: kernel.name(), size });
+
     let execute =
         || execute(&mut stream, construct, &mut entered.addresses, (id, kernel.name()), size);
-    match device.work(|| Work::Kernel { name: kernel.name(), size }, execute) {
+    match device.work(|_| Work::Kernel(kernel.name(), size), execute) {
         Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),
         Err(failure) => {
             entered.abandon(&mut stream, construct, matches!(failure, Failure::KernelRan(_)));

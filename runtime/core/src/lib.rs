@@ -7,30 +7,28 @@ mod construct;
 mod devices;
 mod directives;
 mod error;
-mod event;
 mod launch;
 mod library;
+mod listener;
 mod loader;
 mod mapping;
 mod rect;
 mod registry;
 mod routines;
 mod runtime;
-mod source;
 mod stream;
 mod strided;
-mod sync;
-mod work;
 
-pub use construct::{Construct, Directive, ItemKind, MapFlags, MapItem};
+pub use construct::{Construct, ItemKind, MapFlags, MapItem};
 pub use devices::PluginSlot;
 pub use directives::Ran;
 pub use error::{Cause, Error, Operation, Result};
-pub use event::{Event, Listener, MappingView, Milestone};
 pub use library::{Library, Symbol, SymbolKind};
+pub use listener::{Detail, Listener, Milestone};
 pub use rect::{Rect, RectSide};
 pub use routines::{Location, RoutineError, RoutineResult};
 pub use runtime::{Policy, Runtime, Settings, WithLock};
-pub use source::{Site, VariableName};
+pub use simrun_events::{
+    DeviceEvent, Directive, Event, Mapping as MappingView, Site, VariableName, Work,
+};
 pub use strided::{Section, Selection};
-pub use work::Work;

@@ -3,7 +3,7 @@
 use simrun_image::Target;
 use simrun_plugin_api::{HostAddr, Requirements};
 
-use crate::sync::{RwLock, RwLockReadGuard};
+use simrun_sys::sync::{ReadGuard, RwLock, rank};
 
 /// What a symbol of an image stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct Library {
     pub(crate) origin: String,
     pub(crate) symbols: Vec<Symbol>,
     pub(crate) requirements: Requirements,
-    images: RwLock<Vec<&'static [u8]>>,
+    images: RwLock<Vec<&'static [u8]>, { rank::IMAGES }>,
 }
 
 impl Library {
@@ -54,7 +54,7 @@ impl Library {
     }
 
     /// The images, which stay in memory while the guard lives. None are left after `withdraw`.
-    pub(crate) fn images(&self) -> RwLockReadGuard<'_, Vec<&'static [u8]>> {
+    pub(crate) fn images(&self) -> ReadGuard<'_, Vec<&'static [u8]>, { rank::IMAGES }> {
         self.images.read()
     }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use simrun_plugin_api::{HostAddr, Requirements};
 
-use crate::sync::{AtomicU64, Mutex, Ordering};
 use crate::{Cause, Library, Result};
+use simrun_sys::sync::{AtomicU64, Mutex, Ordering, rank};
 
 /// A library's place in the order of registration, from 1. Never used twice.
 pub(crate) type Sequence = u64;
@@ -46,7 +46,7 @@ impl State {
 
 #[derive(Default)]
 pub(crate) struct Registry {
-    state: Mutex<State>,
+    state: Mutex<State, { rank::RUNTIME }>,
     latest: AtomicU64,
 }
 

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use simrun_plugin_api::{DeviceInfo, HostAddr};
+use simrun_plugin_api::{DeviceAddr, DeviceInfo, HostAddr};
 
 use crate::devices::{Active, DeviceTable, Slot};
-use crate::event::Events;
+use crate::listener::Events;
 use crate::registry::Registry;
-use crate::sync::{AtomicBool, Mutex, Ordering};
-use crate::{Cause, Error, Event, Library, Listener, MappingView, Milestone, PluginSlot, Result};
+use crate::{
+    Cause, Detail, Error, Event, Library, Listener, MappingView, Milestone, PluginSlot, Result,
+    SymbolKind,
+};
+use simrun_sys::sync::{AtomicBool, Mutex, Ordering, rank};
 
 /// `OMP_TARGET_OFFLOAD`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +45,7 @@ pub struct Runtime {
     pub(crate) registry: Registry,
     pub(crate) devices: DeviceTable,
     pub(crate) events: Events,
-    given_warnings: Mutex<FxHashSet<String>>,
+    given_warnings: Mutex<FxHashSet<String>, { rank::RUNTIME }>,
     has_used_device: AtomicBool,
 }
 
@@ -75,23 +78,20 @@ impl Runtime {
         }
     }
 
-    /// Turns the stream of events on or off. It starts off.
-    pub fn listen(&self, wanted: bool) {
-        self.events.set_wanted(wanted);
-    }
-
-    /// Turns the stream on for good, with the start and end of all [`Work`](crate::Work). So that
-    /// an end is the true one, each copy and fill is then waited for before the next is queued.
-    pub fn follow_work(&self) {
-        self.events.follow_work();
+    /// Turns the stream of events on for good, with at least this much detail. It starts off.
+    pub fn listen(&self, detail: Detail) {
+        self.events.listen(detail);
     }
 
     /// Registers a library under a key of the caller's choice.
     pub fn register(&self, key: HostAddr, library: Library) -> Result<()> {
         let library = Arc::new(library);
         self.registry.add(key, library.clone())?;
-        self.events
-            .emit(|| Event::Registered { origin: &library.origin, symbols: &library.symbols });
+        self.events.emit(|| {
+            let variables = library.symbols.iter().filter(|it| it.kind == SymbolKind::Variable);
+            let variables = variables.map(|symbol| (symbol.host, symbol.size)).collect();
+            Event::Registered { origin: &library.origin, variables }
+        });
         // Starting for a library that states no requirements would pre-empt those of the next.
         if self.settings.eager && library.states_requirements() {
             self.survey();
@@ -149,6 +149,25 @@ impl Runtime {
         let libraries = self.registry.after(0).0;
         let mut symbols = libraries.iter().flat_map(|(_, library)| &library.symbols);
         symbols.find(|symbol| symbol.host == region).map(|symbol| symbol.name.clone())
+    }
+
+    /// Shows `visit` each image of each registered library.
+    pub fn visit_images(&self, mut visit: impl FnMut(&[u8])) {
+        for (_, library) in self.registry.after(0).0 {
+            library.images().iter().for_each(|image| visit(image));
+        }
+    }
+
+    /// Where the image that holds an instruction is loaded, and its origin, if any plugin knows.
+    pub fn image_at(&self, instruction: usize) -> Option<(usize, &'static str)> {
+        self.devices.plugins().find_map(|plugin| plugin.image_at(instruction))
+    }
+
+    /// Where the program can reach `len` bytes of a device's memory, if its plugin offers that. It
+    /// takes no lock of the core's, so a listener may call it.
+    pub fn view(&self, device: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        let slot = self.devices.get(device.into()).ok()??;
+        slot.plugin.view(slot.index, address, len)
     }
 
     /// Whether no thread holds a lock, or is making a copy that others would wait for. Never waits.

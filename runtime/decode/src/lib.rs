@@ -13,30 +13,25 @@ pub use arrays::{Items, MapArrays, Selections};
 pub use descriptor::Descriptor;
 pub use item::{Components, Mapper, RawItem};
 pub use kernel::KernelArguments;
-use simrun_core::Site;
+use simrun_core::{Runtime, Site};
+use simrun_sys::libomp::Ident;
 pub use update::Dimension;
 
-/// `ident_t`: where a construct is.
-#[repr(C)]
-pub struct Ident {
-    _words: [i32; 4],
-    text: *const c_char,
+/// Where a construct is.
+///
+/// # Safety
+/// `ident` must be null, or valid for `'a` with its text.
+#[inline]
+pub unsafe fn site<'a>(ident: *const Ident) -> Site<'a> {
+    // SAFETY: the caller's promise.
+    Site(unsafe { ident.as_ref().map_or(&[], |ident| text(ident.text)) })
 }
 
-impl Ident {
-    /// A place that the compiler did not record.
-    pub const UNKNOWN: Self =
-        Self { _words: [0, 2, 0, 0], text: c";unknown;unknown;0;0;;".as_ptr() };
-
-    /// Its text.
-    ///
-    /// # Safety
-    /// `ident` must be null, or valid for `'a` with its text.
-    #[inline]
-    pub unsafe fn site<'a>(ident: *const Self) -> Site<'a> {
-        // SAFETY: the caller's promise.
-        Site(unsafe { ident.as_ref().map_or(&[], |ident| text(ident.text)) })
-    }
+/// The major versions of clang that a runtime's images name. It reads all of them.
+pub fn clang_versions(runtime: &Runtime) -> Vec<u32> {
+    let mut versions = Vec::new();
+    runtime.visit_images(|image| versions.extend(simrun_image::clang_versions(image)));
+    versions
 }
 
 /// # Safety

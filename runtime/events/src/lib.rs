@@ -1,63 +1,29 @@
-//! The runtime's events, in a file for each process that survives a crash.
-//!
-//! A [`Writer`] appends to a shared mapping of its file, so a record is the kernel's to keep as
-//! soon as it is written. The file is a row of frames, each a little-endian `u32` length and that
-//! many bytes of [`postcard`], padded to four bytes. The first holds a [`Header`], the others a
-//! [`Record`] each. A length of zero ends the file.
+//! What leaves the runtime: its [`Event`]s, the file that keeps them, [`findings`] and their report,
+//! and the [`tally`] on which the verdict of a run rests.
 
+pub mod checker;
 mod event;
-mod read;
+mod file;
+pub mod findings;
+mod operation;
+mod source;
 pub mod tally;
-pub mod timeline;
-mod write;
 
-use serde::{Deserialize, Serialize};
+pub use event::{
+    Clause, DeviceEvent, DeviceName, Directive, Event, Item, Mapping, UNNUMBERED, Work,
+};
+pub use file::{EventFile, Header, ReadError, Record, VERSION, Writer, now};
+pub use operation::{Action, Call, Op, Step, StepKind, Subject};
+pub use source::{Site, VariableName};
 
-pub use event::{Direction, Directive, Event, Mapping, MemoryKind};
-pub use read::{Journal, ReadError};
-pub use write::{Writer, now};
-
-/// The environment variable that names the folder for the files. Unset, none is written.
+/// The environment variable that names the folder for the files of events. Unset, none is written.
 pub const VARIABLE: &str = "SIMRUN_EVENTS";
 
-/// The stream of the core's [`Event`]s. A stream's name is the extension of its files.
-pub const EVENTS: &str = "events";
+/// With this variable at 1, the runtime waits for each copy and fill, so that their times are true.
+pub const TIMING_VARIABLE: &str = "SIMRUN_TIMING";
 
-/// Starts a file's first frame. Raise it when a stream's records change.
-const VERSION: u32 = 1;
-
-/// The length of a frame that only says that the next one starts the next chunk.
-const SKIP: u32 = u32::MAX;
-
-/// The length that ends a file whose writer could not go on.
-const CUT_SHORT: u32 = u32::MAX - 1;
-
-/// A file grows by this many bytes at a time, and no frame lies in two chunks.
-const CHUNK: usize = 1 << 20;
-
-const LENGTH_SIZE: usize = size_of::<u32>();
-
-/// The process that wrote a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Header {
-    /// Its process id.
-    pub process: u32,
-    /// Its [`rank`].
-    pub rank: Option<u32>,
-    /// When it made the file, on the clock of [`Record::time`].
-    pub time: u64,
-}
-
-/// Something that happened, and when and where. A file's records are in order of time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record<T> {
-    /// Nanoseconds on `CLOCK_MONOTONIC`, which all processes of a machine share.
-    pub time: u64,
-    /// The kernel's id of the thread.
-    pub thread: u32,
-    /// What happened.
-    pub what: T,
-}
+/// With this variable at 1 too, it writes an [`Event::Digest`] after each copy.
+pub const DIGESTS_VARIABLE: &str = "SIMRUN_DIGESTS";
 
 /// This process's rank, if an MPI launcher or Slurm started it.
 pub fn rank() -> Option<u32> {

@@ -1,23 +1,35 @@
 //! What is written can be read back, whatever becomes of the writer.
 
-use simrun_events::{Journal, ReadError, Writer};
+use simrun_events::{Event, EventFile, ReadError, Writer};
 
-fn texts(journal: &Journal) -> Vec<&str> {
-    journal.records().map(|record| record.unwrap().what).collect()
+fn event(origin: &str) -> Event<'_> {
+    Event::Unregistered { origin }
+}
+
+fn numbered(n: usize) -> String {
+    format!("{n}{}", "x".repeat(n % 41))
+}
+
+fn texts(file: &EventFile) -> Vec<&str> {
+    let text = |event| match event {
+        Event::Unregistered { origin } => origin,
+        other => panic!("nobody wrote {other:?}"),
+    };
+    file.records().map(|record| text(record.unwrap().event)).collect()
 }
 
 #[test]
 fn records_of_many_threads_come_back_whole_and_in_order_of_time() {
     let folder = tempfile::tempdir().unwrap();
-    let writer = Writer::new(folder.path(), "test");
-    let write = || (0..30_000).for_each(|n| writer.write(&(n as u32, "x".repeat(n % 41))));
+    let writer = Writer::new(folder.path());
+    let write = || (0..30_000).for_each(|n| writer.write(&event(&numbered(n))));
     std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(write)));
 
-    let journals = Journal::read_all(folder.path(), "test").unwrap();
+    let files = EventFile::read_all(folder.path()).unwrap();
     let (mut next, mut time) = (std::collections::HashMap::new(), 0);
-    for record in journals[0].records::<(u32, &str)>().map(Result::unwrap) {
+    for record in files[0].records().map(Result::unwrap) {
         let expected = next.entry(record.thread).or_insert(0);
-        assert_eq!((record.what.0, record.what.1.len() as u32), (*expected, *expected % 41));
+        assert_eq!(record.event, event(&numbered(*expected)));
         assert!(std::mem::replace(&mut time, record.time) <= record.time);
         *expected += 1;
     }
@@ -27,20 +39,20 @@ fn records_of_many_threads_come_back_whole_and_in_order_of_time() {
 #[test]
 fn a_forked_child_that_is_killed_leaves_a_complete_file_of_its_own() {
     let folder = tempfile::tempdir().unwrap();
-    let writer = Writer::new(folder.path(), "test");
-    writer.write(&"before");
+    let writer = Writer::new(folder.path());
+    writer.write(&event("before"));
     // SAFETY: the child only writes and dies.
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            writer.write(&"child");
+            writer.write(&event("child"));
             libc::raise(libc::SIGKILL);
         }
         libc::waitpid(child, std::ptr::null_mut(), 0);
     }
-    writer.write(&"after");
-    let journals = Journal::read_all(folder.path(), "test").unwrap();
-    let found: Vec<_> = journals.iter().map(texts).collect();
+    writer.write(&event("after"));
+    let files = EventFile::read_all(folder.path()).unwrap();
+    let found: Vec<_> = files.iter().map(texts).collect();
     assert_eq!(found, [vec!["before", "after"], vec!["child"]]);
 }
 
@@ -48,17 +60,17 @@ fn a_forked_child_that_is_killed_leaves_a_complete_file_of_its_own() {
 fn writers_with_one_process_id_keep_their_files() {
     let folder = tempfile::tempdir().unwrap();
     for text in ["first", "second"] {
-        Writer::new(folder.path(), "test").write(&text);
+        Writer::new(folder.path()).write(&event(text));
     }
-    let journals = Journal::read_all(folder.path(), "test").unwrap();
-    assert_eq!(journals.iter().flat_map(texts).collect::<Vec<_>>(), ["first", "second"]);
+    let files = EventFile::read_all(folder.path()).unwrap();
+    assert_eq!(files.iter().flat_map(texts).collect::<Vec<_>>(), ["first", "second"]);
 }
 
 #[test]
 fn an_incomplete_or_foreign_file_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
-    Writer::new(folder.path(), "test").write(&"x".repeat(2 << 20));
-    let journals = Journal::read_all(folder.path(), "test").unwrap();
-    assert!(matches!(journals[0].records::<&str>().next(), Some(Err(ReadError::CutShort))));
-    assert!(matches!(Journal::from_bytes(vec![1, 0, 0, 0, 99]), Err(ReadError::Version(99))));
+    Writer::new(folder.path()).write(&event(&"x".repeat(2 << 20)));
+    let files = EventFile::read_all(folder.path()).unwrap();
+    assert!(matches!(files[0].records().next(), Some(Err(ReadError::CutShort))));
+    assert!(matches!(EventFile::from_bytes(vec![1, 0, 0, 0, 99]), Err(ReadError::Version(99))));
 }

@@ -5,6 +5,7 @@ mod container;
 mod cuda;
 mod entry;
 mod error;
+mod kernel_name;
 mod producer;
 mod target;
 
@@ -13,5 +14,6 @@ pub use container::unwrap_image;
 pub use cuda::CudaTarget;
 pub use entry::{Entry, EntryKind};
 pub use error::ImageError;
+pub use kernel_name::{KERNEL_PREFIX, KernelName};
 pub use producer::clang_versions;
 pub use target::Target;

@@ -1,8 +1,14 @@
-//! Environment variables. A value that makes no sense gets a warning, and the default applies.
+//! The program's settings: environment variables, and what libomp has made of them. A value that makes
+//! no sense gets a warning, and the default applies.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use simrun_core::Policy;
+use simrun_sys::libomp::{self, Missing};
 
 use crate::report;
 
-pub(crate) const OFFLOAD_POLICY: &str = "OMP_TARGET_OFFLOAD";
+const OFFLOAD_POLICY: &str = "OMP_TARGET_OFFLOAD";
 
 fn parsed<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     let value = std::env::var_os(name)?;
@@ -40,7 +46,43 @@ pub(crate) fn offload_is_disabled() -> bool {
 }
 
 /// `OMP_TARGET_OFFLOAD` as the program was started with it, in lower case.
-pub(crate) fn offload_policy_at_start() -> Option<String> {
+fn offload_policy_at_start() -> Option<String> {
     let value = simrun_sys::environment::at_start(OFFLOAD_POLICY)?;
     Some(value.to_string_lossy().trim().to_ascii_lowercase())
+}
+
+/// The answer of a function of libomp's that the program cannot do without.
+#[inline]
+pub(crate) fn needed<T>(answer: Result<T, Missing>) -> T {
+    answer.unwrap_or_else(|missing| report::stop(missing))
+}
+
+/// `OMP_TARGET_OFFLOAD`, as libomp parsed it, or as it was before the program removed it.
+pub(crate) fn policy() -> Policy {
+    const DISABLED: u8 = 0;
+    const MANDATORY: u8 = 2;
+    const UNKNOWN: u8 = u8::MAX;
+    static CACHED: AtomicU8 = AtomicU8::new(UNKNOWN);
+    let mut value = CACHED.load(Ordering::Relaxed);
+    if value == UNKNOWN {
+        let parsed = needed(libomp::target_offload()) as u8;
+        let is_removed = std::env::var_os(OFFLOAD_POLICY).is_none();
+        value = match offload_policy_at_start().as_deref() {
+            Some("mandatory") if is_removed => MANDATORY,
+            Some("disabled") if is_removed => DISABLED,
+            _ => parsed,
+        };
+        CACHED.store(value, Ordering::Relaxed);
+    }
+    match value {
+        DISABLED => Policy::Disabled,
+        MANDATORY => Policy::Mandatory,
+        _ => Policy::Default,
+    }
+}
+
+/// The device of a construct, for which the compiler passes -1 if there is no `device` clause.
+#[inline]
+pub(crate) fn device_or_default(number: i64) -> i64 {
+    if number == -1 { needed(libomp::default_device()).into() } else { number }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use simrun_core::{Runtime, Settings};
 use simrun_events::tally::{self, Count};
 
-use crate::{dynamic_loader, environment, findings, libomp, log, plugins, report, timeline};
+use crate::{dynamic_loader, environment, findings, listener, log, plugins, report};
 
 /// The runtime that this process uses. It is null at first, and again in a forked child.
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
@@ -41,18 +41,18 @@ static FIRST: LazyLock<Runtime> = LazyLock::new(|| {
         environment::number("LIBOMPTARGET_INFO"),
         environment::number("LIBOMPTARGET_DEBUG") != 0,
     );
-    libomp::load();
+    simrun_sys::libomp::load();
     let eager = !environment::switch("LIBOMPTARGET_LAZY_DEVICE_INIT", true);
     let runtime = Runtime::new(
         plugins::open(),
-        Settings { policy: libomp::policy, eager, with_dynamic_loader: dynamic_loader::with_lock },
-        Box::new(log::Log),
+        Settings {
+            policy: environment::policy,
+            eager,
+            with_dynamic_loader: dynamic_loader::with_lock,
+        },
+        Box::new(listener::Listeners),
     );
-    runtime.listen(log::is_on());
-    if timeline::is_on() {
-        timeline::begin();
-        runtime.follow_work();
-    }
+    listener::detail().inspect(|detail| runtime.listen(*detail));
     runtime
 });
 
@@ -94,8 +94,7 @@ fn create() -> &'static Runtime {
     }
     let new: &'static Runtime = match leaked(&INHERITED) {
         Some(parents) => {
-            timeline::begin();
-            Box::leak(Box::new(parents.for_forked_child(Box::new(log::Log))))
+            Box::leak(Box::new(parents.for_forked_child(Box::new(listener::Listeners))))
         }
         None => &FIRST,
     };

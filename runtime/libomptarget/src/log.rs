@@ -2,13 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use simrun_core::{
-    Error, Event, ItemKind, Listener, MapFlags, MapItem, MappingView, Milestone, Runtime,
-};
-use simrun_events::tally::{self, Count};
+use simrun_core::Runtime;
+use simrun_events::{Clause, DeviceEvent, DeviceName, Event, Item, Mapping, Work};
 use simrun_plugin_api::Route;
-
-use crate::{journal, ompt, report, timeline};
+use simrun_sys::print;
 
 // The bits of `LIBOMPTARGET_INFO`, with the meanings that they have in LLVM.
 const ARGUMENTS: u32 = 0x01;
@@ -38,7 +35,7 @@ fn shows(bits: u32) -> bool {
 }
 
 pub(crate) fn is_on() -> bool {
-    shows(u32::MAX) || journal::is_on()
+    shows(u32::MAX)
 }
 
 /// Prints a device's mappings after a target region or an error, if that was asked for.
@@ -54,7 +51,7 @@ pub(crate) fn table(runtime: &Runtime, device: i64) {
         let place = mapping.site.describe().map(|site| format!(", mapped at {site}"));
         lines += &format!("\n  {}{}", describe_mapping(&mapping), place.unwrap_or_default());
     });
-    report::print(
+    print(
         "info",
         format_args!(
             "device {device}: mapping table:{}",
@@ -63,111 +60,70 @@ pub(crate) fn table(runtime: &Runtime, device: i64) {
     );
 }
 
-pub(crate) struct Log;
-
-impl Listener for Log {
-    fn event(&self, event: &Event<'_>) {
-        crate::findings::checker::event(event);
-        ompt::event(event);
-        timeline::write(event);
-        journal::write(event);
-        let bits = bits_of(event);
-        if shows(bits)
-            && let Some(text) = describe(event)
-        {
-            report::print(if bits == DEBUG_ONLY { "debug" } else { "info" }, text);
-        }
+/// Prints an event, if the user has asked for its kind.
+pub(crate) fn event(event: &Event<'_>) {
+    if !is_on() {
+        return;
     }
-
-    fn warning(&self, warning: &Error) {
-        if warning.is_virtual_device_failure() && !crate::findings::has_crashed() {
-            report::stop_untested(warning);
+    let described = match event {
+        Event::Registered { origin, .. } => Some((DEBUG_ONLY, format!("registered {origin}"))),
+        Event::Unregistered { origin } => Some((DEBUG_ONLY, format!("unregistered {origin}"))),
+        // A device that starts eagerly has no number yet.
+        Event::Device(_, DeviceEvent::Finished(Work::Start(name))) => {
+            let DeviceName { plugin, index, product, .. } = name;
+            Some((LAUNCHES, format!("started {plugin} device {index} ({product})")))
         }
-        report::warn(warning);
-    }
-
-    fn milestone(&self, milestone: Milestone) {
-        match milestone {
-            Milestone::DeviceUsed => tally::count(Count::DeviceUsers),
-            Milestone::FellBack => tally::count(Count::Fallbacks),
-            Milestone::Launching => crate::findings::count_kernel(),
-            Milestone::LaunchRefused => crate::findings::uncount_kernel(),
+        Event::Device(device, event) => {
+            describe(event).map(|(bits, what)| (bits, format!("device {device}: {what}")))
         }
+        _ => None,
+    };
+    if let Some((bits, text)) = described.filter(|(bits, _)| shows(*bits)) {
+        print(if bits == DEBUG_ONLY { "debug" } else { "info" }, text);
     }
 }
 
-fn bits_of(event: &Event<'_>) -> u32 {
-    match event {
-        Event::Began { .. } => ARGUMENTS,
-        Event::Counted { .. } => MAPPING_EXISTS,
-        Event::Mapped { .. } | Event::Unmapped { .. } => MAPPING_CHANGED,
-        Event::Launched { .. } | Event::Started { .. } | Event::Loaded { .. } => LAUNCHES,
-        Event::Copied { .. } | Event::Filled { .. } | Event::Attached { .. } => COPIES,
-        Event::Absent { .. } => ABSENT,
-        _ => DEBUG_ONLY,
-    }
-}
-
-fn describe(event: &Event<'_>) -> Option<String> {
-    let (device, what) = match *event {
-        Event::Registered { origin, .. } => return Some(format!("registered {origin}")),
-        Event::Unregistered { origin } => return Some(format!("unregistered {origin}")),
-        // Other events say the same.
-        Event::Working { .. } | Event::Worked { .. } => return None,
-        Event::Started { plugin, index, info } => {
-            return Some(format!("started {plugin} device {index} ({})", info.name));
+/// The bit of `LIBOMPTARGET_INFO` that shows an event, and its text.
+fn describe(event: &DeviceEvent<'_>) -> Option<(u32, String)> {
+    use DeviceEvent::*;
+    Some(match event {
+        Numbered(DeviceName { plugin, product, architecture, .. }) => {
+            (DEBUG_ONLY, format!("{product} ({architecture}), of the {plugin} plugin"))
         }
-        Event::Numbered { device, plugin, info, .. } => {
-            (device, format!("{} ({}), of the {plugin} plugin", info.name, info.architecture))
-        }
-        Event::Loaded { device, origin } => (device, format!("loaded the image of {origin}")),
-        Event::Unloaded { device, origin } => (device, format!("unloaded the image of {origin}")),
-        Event::Began { device, directive, site, items } => {
+        Finished(Work::Load { origin, .. }) => (LAUNCHES, format!("loaded the image of {origin}")),
+        Unloaded(origin) => (DEBUG_ONLY, format!("unloaded the image of {origin}")),
+        Began(directive, site, items) => {
             let site = site.describe().unwrap_or_else(|| "an unknown line".into());
             let items: String =
-                items.iter().map(|item| format!("\n  {}", describe_item(item))).collect();
-            (device, format!("{directive} at {site}{items}"))
+                items.iter().map(|it| format!("\n  {}", describe_item(it))).collect();
+            (ARGUMENTS, format!("{directive} at {site}{items}"))
         }
-        Event::Ended { device, directive } => (device, format!("end of {directive}")),
-        Event::Mapped { device, mapping } => {
-            (device, format!("mapped {}", describe_mapping(&mapping)))
+        Ended(directive) => (DEBUG_ONLY, format!("end of {directive}")),
+        Mapped(mapping) => (MAPPING_CHANGED, format!("mapped {}", describe_mapping(mapping))),
+        Counted(mapping) => (MAPPING_EXISTS, format!("found {}", describe_mapping(mapping))),
+        Unmapped(mapping) => (MAPPING_CHANGED, format!("unmapped {}", describe_mapping(mapping))),
+        Absent(item) => (ABSENT, format!("no mapping for {}", describe_item(item))),
+        Attached(pointer, value) => {
+            (COPIES, format!("attached the pointer at {pointer} to {value}"))
         }
-        Event::Counted { device, mapping } => {
-            (device, format!("found {}", describe_mapping(&mapping)))
+        Finished(Work::Allocate { kind, address, len, .. }) => {
+            (DEBUG_ONLY, format!("allocated {len} bytes at {address} ({kind:?})"))
         }
-        Event::Unmapped { device, mapping } => {
-            (device, format!("unmapped {}", describe_mapping(&mapping)))
-        }
-        Event::Absent { device, item } => {
-            (device, format!("no mapping for {}", describe_item(item)))
-        }
-        Event::Attached { device, pointer, value } => {
-            (device, format!("attached the pointer at {pointer} to {value}"))
-        }
-        Event::Allocated { device, kind, address, len } => {
-            (device, format!("allocated {len} bytes at {address} ({kind:?})"))
-        }
-        Event::Freed { device, address } => (device, format!("freed {address}")),
-        Event::Copied { device, route, len, name } => {
+        Finished(Work::Free(address)) => (DEBUG_ONLY, format!("freed {address}")),
+        Finished(Work::Copy(route, rows, name)) => {
             let name = name.expression().map(|name| format!(" of `{name}`")).unwrap_or_default();
-            (device, format!("copying {len} bytes{name} {}", describe_route(route)))
+            (COPIES, format!("copying {} bytes{name} {}", rows.bytes(), describe_route(*route)))
         }
-        Event::Filled { device, address, byte, len } => {
-            (device, format!("filling {len} bytes at {address} with {byte:#04x}"))
+        Finished(Work::Fill { address, byte, len }) => {
+            (COPIES, format!("filling {len} bytes at {address} with {byte:#04x}"))
         }
-        Event::Launched { device, kernel, size } => {
+        Starting(Work::Kernel(kernel, size)) => {
             let count = |asked: u32| if asked == 0 { "default".into() } else { asked.to_string() };
-            (
-                device,
-                format!(
-                    "launching {kernel} (teams: {}, threads: {})",
-                    count(size.teams[0]),
-                    count(size.threads[0])
-                ),
-            )
+            let (teams, threads) = (count(size.teams[0]), count(size.threads[0]));
+            (LAUNCHES, format!("launching {kernel} (teams: {teams}, threads: {threads})"))
         }
-    };
-    Some(format!("device {device}: {what}"))
+        Starting(_) | Finished(_) | Failed(_) | Synced(_) => return None,
+    })
 }
 
 fn describe_route(route: Route) -> String {
@@ -179,29 +135,26 @@ fn describe_route(route: Route) -> String {
     }
 }
 
-fn describe_mapping(mapping: &MappingView<'_>) -> String {
-    let MappingView { name, len, host, device, count, holds, .. } = mapping;
+fn describe_mapping(mapping: &Mapping<'_>) -> String {
+    let Mapping { name, len, host, device, count, holds, .. } = mapping;
     let count = count.map_or("infinite".into(), |count| count.to_string());
     let holds = if *holds > 0 { format!(", held {holds}") } else { String::new() };
     format!("{name}, {len} bytes, host {host}, device {device}, count {count}{holds}")
 }
 
-fn describe_item(item: &MapItem<'_>) -> String {
-    let clause =
-        match (item.kind, item.flags.contains(MapFlags::TO), item.flags.contains(MapFlags::FROM)) {
-            (ItemKind::Literal, ..) => return format!("firstprivate {}, by value", item.name),
-            (ItemKind::Strided(_), ..) => {
-                return format!("strided {}, at {}", item.name, item.base);
-            }
-            (ItemKind::Private, ..) => "firstprivate",
-            (ItemKind::Attach | ItemKind::Capture, ..) => "attach",
-            (ItemKind::Expanded, ..) => "mapper for",
-            (_, true, true) => "tofrom",
-            (_, true, false) => "to",
-            (_, false, true) => "from",
-            _ if item.flags.contains(MapFlags::DELETE) => "delete",
-            _ if item.len == 0 => "pointer",
-            _ => "alloc or release",
-        };
-    format!("{clause} {}, {} bytes at {}", item.name, item.len, item.begin)
+fn describe_item(&Item { clause, base, begin, len, name, .. }: &Item<'_>) -> String {
+    let clause = match clause {
+        Clause::ByValue => return format!("firstprivate {name}, by value"),
+        Clause::Strided => return format!("strided {name}, at {base}"),
+        Clause::Private => "firstprivate",
+        Clause::Attach => "attach",
+        Clause::Mapper => "mapper for",
+        Clause::ToFrom => "tofrom",
+        Clause::To => "to",
+        Clause::From => "from",
+        Clause::Delete => "delete",
+        Clause::Alloc if len == 0 => "pointer",
+        Clause::Alloc => "alloc or release",
+    };
+    format!("{clause} {name}, {len} bytes at {begin}")
 }

@@ -1,13 +1,16 @@
 //! Finding and opening the plugins. One that fails never stops the others.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use simrun_core::PluginSlot;
 use simrun_image::Target;
-use simrun_plugin_api::{Device, DeviceInfo, Error, ErrorKind, LoadedPlugin, Plugin, Requirements};
+use simrun_plugin_api::{Device, DeviceAddr, DeviceInfo, Error, ErrorKind, HostAddr};
+use simrun_plugin_api::{LoadedPlugin, Plugin, Requirements};
+use simrun_scenario::config::{self, Config};
+use simrun_sim_faults::Layer;
 
-use crate::{environment, findings, loaded_file, report};
+use crate::{environment, findings, listener, report};
 
 const DEFAULT_PLUGINS: &str = "cuda,hsa,sim";
 const VIRTUAL_PLUGIN: &str = "sim";
@@ -17,10 +20,24 @@ const GPU_PLUGINS: [&str; 2] = ["cuda", "hsa"];
 pub(crate) fn folder() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
-        let this_library =
-            loaded_file::containing(open as *const _).and_then(|path| path.canonicalize().ok());
+        let this_library = simrun_sys::loaded::this_object().path().canonicalize().ok();
         this_library.as_deref().and_then(Path::parent).unwrap_or(Path::new("/")).into()
     })
+}
+
+/// The layer that injects faults into the plugins, if the settings ask anything of it.
+pub(crate) fn fault_layer() -> Option<&'static Arc<Layer>> {
+    static LAYER: LazyLock<Option<Arc<Layer>>> = LazyLock::new(|| {
+        if environment::offload_is_disabled() {
+            return None;
+        }
+        let config = Config::from_env().unwrap_or_else(|cause| {
+            report::stop_untested(format_args!("{} is invalid: {cause}", config::VARIABLE))
+        });
+        Layer::if_needed(config, listener::record)
+            .unwrap_or_else(|error| report::stop_untested(error))
+    });
+    LAYER.as_ref()
 }
 
 /// Opens the plugins that `SIMRUN_PLUGINS` names: by path, or by name beside this library.
@@ -39,10 +56,14 @@ pub(crate) fn open() -> Vec<PluginSlot> {
             folder.join(format!("libsimrun_plugin_{name}.so"))
         };
         let plugin: Result<Arc<dyn Plugin>, _> = match chosen {
+            // Faults strike a real GPU only if the user has named its plugin.
             None if GPU_PLUGINS.contains(&name) => {
                 Ok(Arc::new(OnDemand { name: name.into(), path, opened: OnceLock::new() }))
             }
-            _ => load(name, &path, chosen.is_some()).map(|plugin| Arc::new(plugin) as _),
+            _ => load(name, &path, chosen.is_some()).map(|plugin| match fault_layer() {
+                Some(layer) => Arc::new(layer.wrap(name, plugin)) as _,
+                None => Arc::new(plugin) as _,
+            }),
         };
         slots.push(PluginSlot { name: name.to_owned(), plugin });
     }
@@ -56,7 +77,7 @@ fn load(name: &str, path: &Path, is_chosen: bool) -> Result<LoadedPlugin, String
     let is_needed = name == VIRTUAL_PLUGIN && !environment::offload_is_disabled();
     match &opened {
         Ok(plugin) => {
-            findings::witness::connect(name, path);
+            plugin.connect(findings::REPORTER);
             if is_needed && let Err(error) = plugin.devices() {
                 report::stop_untested(format_args!("there are no virtual devices: {error}"));
             }
@@ -104,5 +125,13 @@ impl Plugin for OnDemand {
 
     fn start(&self, index: u32, needs: Requirements) -> simrun_plugin_api::Result<Box<dyn Device>> {
         self.plugin()?.start(index, needs)
+    }
+
+    fn image_at(&self, instruction: usize) -> Option<(usize, &'static str)> {
+        self.opened.get()?.as_ref().ok()?.image_at(instruction)
+    }
+
+    fn view(&self, index: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        self.plugin().ok()?.view(index, address, len)
     }
 }

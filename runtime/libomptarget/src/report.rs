@@ -1,27 +1,17 @@
 //! Telling the user, and stopping the program.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Write;
-use std::mem::ManuallyDrop;
-use std::os::fd::FromRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use simrun_core::{Error, RoutineError, RoutineResult};
+use simrun_events::findings::{EXIT_STATUS, UNTESTED_STATUS};
 use simrun_events::tally::{self, Count};
-use simrun_findings::{EXIT_STATUS, UNTESTED_STATUS};
+
+use simrun_sys::print;
 
 use crate::findings::{self, Explanation};
 use crate::{fortran, ompt};
-
-/// Writes a message in one piece, so that those of several threads do not interleave.
-pub(crate) fn print(level: &str, message: impl Display) {
-    // SAFETY: the descriptor is not closed here. `io::stderr` has a lock, which a fork leaves held.
-    let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
-    // With stderr closed there is nobody to tell.
-    let _ = stderr.write_all(format!("simrun: {level}: {message}\n").as_bytes());
-}
 
 pub(crate) fn warn(message: impl Display) {
     print("warning", message);
@@ -77,7 +67,7 @@ fn end_after(status: i32, last_words: impl FnOnce()) -> ! {
     fortran::flush_output();
     last_words();
     findings::before_stop();
-    crate::libomp::remove_marker_file();
+    simrun_sys::libomp::remove_marker_file();
     findings::exit_at_once(status)
 }
 

@@ -62,6 +62,11 @@ enum {
   SIMRUN_CAPABILITY_UNIFIED_MEMORY = 0x4,  // It can start under unified_shared_memory.
   SIMRUN_CAPABILITY_NOTES = 0x8,           // It wants `note` to be called.
   SIMRUN_CAPABILITY_DYNAMIC_LOADER = 0x10, // Its `load` and `unload` call the dynamic loader.
+  // It takes that lock only if it has started under `requires unified_shared_memory`.
+  SIMRUN_CAPABILITY_DYNAMIC_LOADER_IF_UNIFIED = 0x20,
+  // It is there to test programs. So a failure without SIMRUN_STATUS_INJECTED stops the run with
+  // status 2, and the host does not take its place.
+  SIMRUN_CAPABILITY_NO_FALLBACK = 0x40,
 };
 
 typedef struct {
@@ -193,6 +198,24 @@ typedef struct {
   uintptr_t stream; // Only the program queues work on it.
 } simrun_interop;
 
+// ---- Findings ----
+
+// When the runtime is to report a finding.
+typedef uint32_t simrun_urgency;
+enum {
+  // When this thread's construct or routine returns. Inside a call from the runtime, use only this.
+  SIMRUN_URGENCY_ON_RETURN = 0,
+  SIMRUN_URGENCY_NOW = 1,
+  // At once, and then the program ends, unless the user has suppressed the finding.
+  SIMRUN_URGENCY_FATAL = 2,
+};
+
+// Reports a mistake of the program's. `kind` is a name such as "out-of-bounds", `message` says in one
+// line what happened, and `details` is empty or a JSON object with the keys in docs/plugins.md. Any
+// thread may call it, for as long as the process lives.
+typedef void (*simrun_reporter)(simrun_urgency, simrun_bytes kind, simrun_bytes message,
+                                simrun_bytes details);
+
 // ---- The table ----
 
 // A function that returns a status writes its result only on success, and its cause only on
@@ -275,6 +298,16 @@ typedef struct {
   simrun_status (*free_many)(simrun_handle, simrun_device_addrs, size_t *done, simrun_text_sink);
   simrun_status (*copy_many)(simrun_handle, simrun_queue *, simrun_transfers, size_t *done,
                              simrun_text_sink);
+
+  // Says where to report the program's mistakes. Called once, before any device starts.
+  simrun_status (*connect)(simrun_reporter, simrun_text_sink);
+  // For an instruction in a finding's stack, gives where its image is loaded and that image's origin,
+  // which must stay valid for good. Answers UNSUPPORTED if the instruction lies in no image.
+  simrun_status (*image_at)(size_t instruction, size_t *base, simrun_bytes *origin, simrun_text_sink);
+  // Gives the address at which the program can reach `len` bytes of a started device's memory.
+  // `--check` follows only the devices that have such a view.
+  simrun_status (*view)(uint32_t index, simrun_device_addr, size_t len, simrun_host_addr *,
+                        simrun_text_sink);
 } simrun_table;
 
 // The one symbol of a plugin. Neither it nor loading the library should touch a driver.

@@ -10,6 +10,7 @@ macro_rules! address_type {
         /// Arithmetic wraps: the base of an array section may lie outside any object.
         #[repr(transparent)]
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
         pub struct $name(pub usize);
 
         impl $name {

@@ -1,8 +1,8 @@
 //! A started device.
 
 use crate::{
-    Allocation, DeviceAddr, Error, Global, HostAddr, Image, IndirectCall, Interop, KernelId,
-    Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
+    Allocation, DeviceAddr, Error, ErrorKind, Global, HostAddr, Image, IndirectCall, Interop,
+    KernelId, Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
 };
 
 /// A sequence of operations that take effect in order, possibly after their calls return.
@@ -168,4 +168,14 @@ pub trait Device: Send + Sync {
     /// Tells a device with [`Capabilities::NOTES`](crate::Capabilities::NOTES) what the calling
     /// thread's operations are for.
     fn note(&self, _note: Note, _text: &str) {}
+}
+
+/// How many operations of a batch a device has done, given its answer. The rest are asked for one by one.
+#[inline]
+pub fn taken(answer: Result<usize>) -> Result<usize> {
+    match answer {
+        // The plugin has panicked or lost its device, perhaps half-way, so nothing may be repeated.
+        Err(error) if matches!(error.kind, ErrorKind::KernelFault | ErrorKind::Lost) => Err(error),
+        answer => Ok(answer.unwrap_or(0)),
+    }
 }

@@ -14,8 +14,9 @@ mod module;
 mod plugin;
 
 pub use abi::import::{LoadedPlugin, OpenError};
+pub use abi::{Reporter, Urgency};
 pub use address::{DeviceAddr, HostAddr};
-pub use device::{Device, Event, Note, Queue};
+pub use device::{Device, Event, Note, Queue, taken};
 pub use error::{Error, ErrorKind, Result};
 pub use interop::Interop;
 pub use memory::{Allocation, MemoryKind, Order, Route, Rows, Transfer};

@@ -5,6 +5,7 @@ use crate::{DeviceAddr, HostAddr};
 /// Where memory lives, and who can reach it.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum MemoryKind {
     /// On the device, for its kernels alone.
     Device = 0,
@@ -65,7 +66,8 @@ pub struct Transfer {
 /// The two ends of a copy.
 #[repr(C, u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "`from` and `to` say it all")]
+#[allow(missing_docs, reason = "each has a source, `from`, and a destination, `to`")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Route {
     /// From the host to this device.
     ToDevice { from: HostAddr, to: DeviceAddr },
@@ -95,6 +97,7 @@ impl Route {
 /// The shape of a two-dimensional copy. Nothing is zero, and each pitch is at least `width`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Rows {
     /// The bytes copied from each row.
     pub width: usize,
@@ -104,4 +107,16 @@ pub struct Rows {
     pub from_pitch: usize,
     /// The bytes from one destination row to the next.
     pub to_pitch: usize,
+}
+
+impl Rows {
+    /// One row of `len` bytes.
+    pub const fn one(len: usize) -> Self {
+        Self { width: len, count: 1, from_pitch: len, to_pitch: len }
+    }
+
+    /// The number of bytes that are copied.
+    pub const fn bytes(self) -> usize {
+        self.width.saturating_mul(self.count)
+    }
 }

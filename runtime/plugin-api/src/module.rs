@@ -48,6 +48,7 @@ pub struct IndirectCall {
 /// What the program asked for in a launch. Zero leaves the choice to the device.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct LaunchSize {
     /// The iterations of the distributed loop.
     pub trip_count: u64,

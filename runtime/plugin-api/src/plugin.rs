@@ -1,6 +1,6 @@
 //! A family of devices, before any has started.
 
-use crate::{Device, Result};
+use crate::{Device, DeviceAddr, HostAddr, Reporter, Result};
 
 bitflags::bitflags! {
     /// The clauses of `#pragma omp requires`, with the compiler's bit values.
@@ -33,6 +33,11 @@ bitflags::bitflags! {
         const NOTES = 0x8;
         /// Loading and unloading its images takes the lock of the program's dynamic loader.
         const DYNAMIC_LOADER = 0x10;
+        /// It takes that lock only if it has started under `requires unified_shared_memory`.
+        const DYNAMIC_LOADER_IF_UNIFIED = 0x20;
+        /// It is there to test programs. So if it fails, and the failure is not
+        /// [injected](crate::Error::is_injected), the run stops and the host does not take its place.
+        const NO_FALLBACK = 0x40;
     }
 }
 
@@ -73,4 +78,19 @@ pub trait Plugin: Send + Sync {
     /// Starts device `index`. The runtime asks at most once for each, possibly from several threads
     /// for different devices, and a slow start must not hold up another.
     fn start(&self, index: u32, requirements: Requirements) -> Result<Box<dyn Device>>;
+
+    /// Says where to report the program's mistakes. The runtime calls it once, before any device starts.
+    fn connect(&self, _reporter: Reporter) {}
+
+    /// For an instruction in a finding's stack: where the image that holds it is loaded, and the
+    /// [`origin`](crate::Image::origin) of that image.
+    fn image_at(&self, _instruction: usize) -> Option<(usize, &'static str)> {
+        None
+    }
+
+    /// Where the program can reach `len` bytes of the memory of the started device `index`. `--check`
+    /// follows only the devices that have such a view.
+    fn view(&self, _index: u32, _address: DeviceAddr, _len: usize) -> Option<HostAddr> {
+        None
+    }
 }

@@ -5,18 +5,30 @@
 
 pub mod environment;
 pub mod fork;
+pub mod libomp;
 pub mod limits;
+pub mod loaded;
 mod mapping;
 pub mod process;
 pub mod scheduler;
 pub mod stack;
+pub mod sync;
 pub mod thread;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 
 pub use mapping::{Access, FIRST_FREE_DESCRIPTOR, Mapping, PAGE, memory_file};
 
-/// Locks a mutex and ignores poisoning: a panic has been reported where it happened.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+pub use sync::{lock, read, unpoisoned, write};
+
+/// Writes `simrun: LEVEL: MESSAGE` to stderr in one piece, so that threads' messages do not interleave.
+pub fn print(level: &str, message: impl Display) {
+    // SAFETY: the descriptor is not closed here. `io::stderr` has a lock, which a fork leaves held.
+    let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+    // With stderr closed there is nobody to tell.
+    let _ = stderr.write_all(format!("simrun: {level}: {message}\n").as_bytes());
 }

@@ -3,6 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ops::ControlFlow;
 
+use crate::loaded::{self, Object};
+
 /// A function on the stack.
 #[derive(Clone, Copy)]
 pub struct Frame {
@@ -51,4 +53,15 @@ pub fn walk(mut visit: impl FnMut(Frame) -> ControlFlow<()>) {
     let mut visitor: Visitor<'_> = &mut visit;
     // SAFETY: `step` takes this visitor, which outlives the call.
     unsafe { _Unwind_Backtrace(step, (&raw mut visitor).cast()) };
+}
+
+/// The innermost return address on the calling thread's stack that lies outside `library`, and the
+/// object that holds it. For the library that this runs in, that is the code that called it.
+pub fn first_outside(library: Object) -> Option<(usize, Object)> {
+    let mut found = None;
+    walk(|frame| {
+        found = Some(frame.resumes_at).filter(|address| !library.holds(*address));
+        if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    Some((found?, loaded::containing(found?)?))
 }

@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use simrun_findings::Trace;
+use simrun_events::findings::Stack;
 use simrun_sys::limits;
 
 use crate::command::LAUNCH_HEAD;
@@ -59,7 +59,7 @@ struct Board {
     /// The most bytes that a parcel may have.
     parcel_room: AtomicU64,
     last_words: UnsafeCell<LastWords>,
-    last_stack: UnsafeCell<Trace>,
+    last_stack: UnsafeCell<Stack>,
     heads: [Head; LANES],
     far_words: [[AtomicU64; LAUNCH_HEAD + MAX_ARGUMENTS - NEAR_WORDS]; LANES],
 }
@@ -192,13 +192,13 @@ impl Channel {
     ///
     /// # Safety
     /// [`Channel::leave_last_words`] must have returned true to this thread.
-    pub unsafe fn leave_last_stack(&self, record: impl FnOnce(&mut Trace)) {
+    pub unsafe fn leave_last_stack(&self, record: impl FnOnce(&mut Stack)) {
         // SAFETY: there is one writer, and the reader waits for this process to end.
         record(unsafe { &mut *self.board().last_stack.get() });
     }
 
     /// That stack, to be read once the server's process has ended.
-    pub fn last_stack(&self) -> &Trace {
+    pub fn last_stack(&self) -> &Stack {
         // SAFETY: any bytes are valid, and the writer is gone.
         unsafe { &*self.board().last_stack.get() }
     }

@@ -71,7 +71,6 @@ pub fn get() -> Option<&'static Board> {
 }
 
 /// Makes the board if need be, and gives its descriptor.
-#[unsafe(export_name = "simrun_check_board")]
 pub extern "C" fn create() -> c_int {
     let create = || {
         let len = limits::share_of_address_space(FILE_BYTES, (1, 4)).min(limits::file_size());
@@ -85,8 +84,7 @@ pub extern "C" fn create() -> c_int {
 }
 
 /// Opens the program's board in the process of a device. Returns zero or an error number.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn simrun_check_attach(path: *const c_char, device: u32) -> c_int {
+pub unsafe extern "C" fn attach(path: *const c_char, device: u32) -> c_int {
     if get().is_some() {
         return 0;
     }

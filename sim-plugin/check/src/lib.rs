@@ -22,11 +22,25 @@ mod wording;
 
 use std::sync::OnceLock;
 
-use simrun_findings::Sink;
+use simrun_events::checker::{Checker, Runtime};
+use simrun_events::findings::RawFinding;
+use simrun_plugin_api::Urgency;
 use simrun_sys::lock;
 
-/// Where findings go, from the runtime's first note on.
-static SINK: OnceLock<Sink> = OnceLock::new();
+#[unsafe(export_name = "simrun_checker")]
+static CHECKER: Checker = Checker {
+    version: simrun_events::VERSION,
+    event: notes::receive,
+    shadow_memory: board::create,
+    attach: board::attach,
+};
+
+/// The runtime, from its first event on.
+static RUNTIME: OnceLock<&Runtime> = OnceLock::new();
+
+fn report(raw: &RawFinding, urgency: Urgency) {
+    RUNTIME.get().inspect(|runtime| raw.send(runtime.reporter, urgency));
+}
 
 /// A load or store of the program's.
 #[derive(Clone, Copy, Debug)]

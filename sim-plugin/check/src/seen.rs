@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 
-use simrun_findings::Kind;
+use simrun_events::findings::Kind;
 
 use crate::lock;
 
@@ -64,11 +64,13 @@ pub fn is_at_rest() -> bool {
 pub fn is_new(mistake: Mistake, is_real: &mut dyn FnMut() -> bool) -> bool {
     let depth = (&raw const mistake).addr();
     let paths = PATHS.take().unwrap_or_else(|| Box::leak(Box::default()));
-    // SAFETY: the innermost place is in this frame's reach, since the depth is the same as it was. Each
-    // further one is read only if all before it match, and so is again a return address on this stack.
     let is_current = |path: &Path| {
-        path.iter()
-            .all(|(place, value)| unsafe { (*place as *const usize).read_volatile() } == *value)
+        path.iter().all(|&(place, value)| {
+            // SAFETY: the innermost place is in this frame's reach, since the depth is the same as it
+            // was. Each further one is read only if all before it match, and so is again a return
+            // address on this stack.
+            unsafe { (place as *const usize).read_volatile() == value }
+        })
     };
     let is_known =
         paths.known.get(&(mistake, depth)).is_some_and(|known| known.iter().any(is_current));

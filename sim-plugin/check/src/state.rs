@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use simrun_findings::POISON;
+use simrun_events::findings::POISON;
 use simrun_sim_channel::PAGE;
 
 /// It lies in an allocation or a variable. No other bit is set without this one.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::host::Cache;
-use crate::notes::Construct;
+use crate::notes::{Construct, Queued};
 use crate::order::Strand;
 
 #[derive(Default)]
@@ -17,6 +17,7 @@ pub struct Thread {
     pub strand: Strand,
     /// The construct that it is running.
     pub construct: Option<Construct>,
+    pub queued: Queued,
 }
 
 /// Stands for the thread's record while that is in use, and once it is gone.

@@ -1,10 +1,10 @@
-//! The checker's sightings, in words.
+//! The checker's raw findings, in words.
 
 use std::fmt::Arguments;
 use std::ops::Range;
 
+use simrun_events::findings::{Kind, RawFinding, SourcePlace, Stack, UNTESTED_STATUS, Variable};
 use simrun_events::tally;
-use simrun_findings::{Kind, Sighting, SourcePlace, Trace, UNTESTED_STATUS, Variable};
 
 use crate::Access;
 use crate::device::Taken;
@@ -36,7 +36,7 @@ fn position(len: usize, offset: usize) -> String {
     format!("the access is of {len} bytes, and takes in byte {offset}")
 }
 
-pub fn on_host(kind: Kind, pair: &Pair, access: Access) -> Sighting {
+pub fn on_host(kind: Kind, pair: &Pair, access: Access) -> RawFinding {
     let (device, (name, item)) = (pair.device, names(Some(&pair.variable)));
     let (message, help) = match (kind, pair.copy()) {
         (Kind::StaleRead, Some(_)) => (
@@ -58,18 +58,18 @@ pub fn on_host(kind: Kind, pair: &Pair, access: Access) -> Sighting {
             format!("use `map(tofrom: {item})`, or copy back only the part that the device writes"),
         ),
     };
-    Sighting {
-        stack: Trace::of_caller(),
+    RawFinding {
+        stack: Stack::of_caller(),
         may_be_padding: may_be_padding(kind, access.address, access.len),
         device: Some(device),
         variable: Some((*pair.variable).clone()),
         notes: vec![position(access.len, access.address.saturating_sub(pair.host.start))],
         help: Some(help),
-        ..Sighting::new(kind, message)
+        ..RawFinding::new(kind, message)
     }
 }
 
-pub fn in_kernel(device: u32, incident: Taken) -> Sighting {
+pub fn in_kernel(device: u32, incident: Taken) -> RawFinding {
     let Taken { kind, address, len, is_write, stack } = incident;
     let verb = if is_write { "wrote" } else { "read" };
     // A byte just outside a live allocation is an overrun, whatever lay there once.
@@ -125,7 +125,7 @@ pub fn in_kernel(device: u32, incident: Taken) -> Sighting {
         }
     };
     let may_be_padding = may_be_padding(kind, address, len);
-    Sighting {
+    RawFinding {
         // Only a write damages a canary, which the runtime then knows for the same mistake.
         allocation: (is_write && kind == Kind::OutOfBounds).then_some(bytes),
         stack,
@@ -133,7 +133,7 @@ pub fn in_kernel(device: u32, incident: Taken) -> Sighting {
         notes: vec![note],
         help,
         may_be_padding,
-        ..Sighting::new(kind, message)
+        ..RawFinding::new(kind, message)
     }
 }
 
@@ -143,15 +143,15 @@ pub fn longer_than_object(
     name: Option<&str>,
     site: &Option<SourcePlace>,
     device: u32,
-) -> Sighting {
+) -> RawFinding {
     let variable =
         Variable { name: name.map(Into::into), bytes: bytes.len(), mapped_at: site.clone() };
     let message =
         format!("{} reaches outside its object on the host's heap", names(Some(&variable)).0);
     let first = bytes.start.wrapping_sub(object.start) as isize;
-    Sighting {
+    RawFinding {
         construct: site.clone(),
-        callers: Trace::of_caller(),
+        callers: Stack::of_caller(),
         device: Some(device),
         variable: Some(variable),
         notes: vec![format!(
@@ -160,6 +160,6 @@ pub fn longer_than_object(
             object.len()
         )],
         help: Some("a section is `[first:length]`, counted in elements, not bytes".into()),
-        ..Sighting::new(Kind::OutOfBounds, message)
+        ..RawFinding::new(Kind::OutOfBounds, message)
     }
 }

@@ -1,8 +1,8 @@
 //! Images that were built with `simrun cc --check`, whose hooks have versions for devices.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::CString;
 
-use simrun_findings::checker::CHECKER_FILE;
+use simrun_events::checker::{CHECKER_FILE, CHECKER_SYMBOL, Checker};
 
 use crate::Library;
 use crate::libraries::File;
@@ -16,31 +16,27 @@ pub(crate) fn device_hook(name: &str) -> Option<String> {
     HOOKS.iter().any(|start| name.starts_with(start)).then(|| format!("{name}_on_device"))
 }
 
-/// The checker, if it is among an image's libraries and this process has loaded it.
-fn loaded(libraries: &[Library]) -> Option<SharedObject> {
+/// The checker, if it is among an image's libraries and this process has loaded it. The runtime has
+/// made sure of its version before any device starts.
+fn loaded(libraries: &[Library]) -> Option<&'static Checker> {
     let library = libraries.iter().find(|library| library.name == CHECKER_FILE)?;
     let File::Plain(path) = library.files.last()? else { return None };
-    SharedObject::loaded(path.to_str()?)
+    // SAFETY: the checker's symbol has this type, and the checker is never unloaded.
+    unsafe { SharedObject::loaded(path.to_str()?)?.function(CHECKER_SYMBOL.to_str().ok()?) }
 }
 
 /// In the program: the path of the memory that its checker shares with those of device processes.
 pub fn checker_board(libraries: &[Library]) -> Option<String> {
-    // SAFETY: the checker's function has this type.
-    let board =
-        unsafe { loaded(libraries)?.function::<extern "C" fn() -> c_int>("simrun_check_board") }?;
-    let path = simrun_sys::process::descriptor_path(board()).ok()?;
+    let path = simrun_sys::process::descriptor_path((loaded(libraries)?.shadow_memory)()).ok()?;
     Some(path.to_string_lossy().into())
 }
 
 /// In a device process: has its checker open that memory.
 pub(crate) fn attach(libraries: &[Library], board: &str, device: u32) -> Result<(), String> {
-    type Attach = unsafe extern "C" fn(*const c_char, u32) -> c_int;
-    // SAFETY: the checker's function has this type.
-    let attach =
-        loaded(libraries).and_then(|it| unsafe { it.function::<Attach>("simrun_check_attach") });
     let path = CString::new(board).map_err(|error| error.to_string())?;
     // SAFETY: the path is a C string.
-    match attach.map_or(0, |attach| unsafe { attach(path.as_ptr(), device) }) {
+    match loaded(libraries).map_or(0, |checker| unsafe { (checker.attach)(path.as_ptr(), device) })
+    {
         0 => Ok(()),
         error => {
             let cause = std::io::Error::from_raw_os_error(error);

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
 
-use simrun_findings::Trace;
+use simrun_events::findings::Stack;
 
 use crate::stack::{self, Position};
 
@@ -104,7 +104,7 @@ impl Fault {
 }
 
 /// Records the calling thread's stack: from the instruction of `fault`, if it is handling one.
-pub fn record_stack(fault: Option<&Fault>, trace: &mut Trace) {
+pub fn record_stack(fault: Option<&Fault>, trace: &mut Stack) {
     match fault {
         None => trace.unwind(None),
         // There is no code at the instruction to unwind from, but a call has just left its mark.

@@ -25,7 +25,7 @@ pub use image::{ParsedImage, Symbol, SymbolKind};
 pub use kernel::{Kernel, OpenMpUse, flush_output};
 pub use libraries::{Library, find_libraries};
 pub use loader::Loader;
-pub use program_openmp::{bound_processors, find_places, remove_marker_file};
+pub use program_openmp::{bound_processors, find_places};
 pub use reach::stays_within;
 pub use request::{Load, Loaded, Reply, Request};
 pub use teams::stop_if_libomp_lacks_threads;

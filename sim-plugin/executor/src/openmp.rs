@@ -7,8 +7,8 @@ use std::sync::{Once, OnceLock};
 
 use simrun_sim_channel::spawn;
 
+use crate::OpenMpUse;
 use crate::loader::SharedObject;
-use crate::{OpenMpUse, remove_marker_file};
 
 pub(crate) type Location = *const Ident;
 pub(crate) type Pointer = *mut c_void;
@@ -150,7 +150,7 @@ pub(crate) fn attach(library: SharedObject, in_device_process: bool) -> bool {
     let Some(found) = Libomp::of(library) else { return false };
     if LIBOMP.set(found).is_ok() && in_device_process {
         (libomp().level)();
-        remove_marker_file();
+        simrun_sys::libomp::remove_marker_file();
         fit_stacks_to_address_space(library);
         count_the_caller();
     }

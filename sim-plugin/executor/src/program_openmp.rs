@@ -5,16 +5,6 @@ use std::sync::OnceLock;
 
 use crate::loader::SharedObject;
 
-/// Removes the file by which libomp marks this process when it starts. libomp does without it, and a
-/// process that is killed would leave it behind.
-pub fn remove_marker_file() {
-    let user = rustix::process::getuid().as_raw();
-    for folder in ["/dev/shm", "/tmp"] {
-        let file = format!("{folder}/__KMP_REGISTERED_LIB_{}_{user}", std::process::id());
-        let _ = std::fs::remove_file(file);
-    }
-}
-
 /// libomp's routines that describe the program's places.
 struct Places {
     count: extern "C" fn() -> c_int,
@@ -38,7 +28,7 @@ pub fn find_places() {
         }
     };
     // A libomp that came with a library from `dlopen` is not among the global symbols.
-    let by_name = || ["libomp.so.5", "libomp.so"].into_iter().find_map(SharedObject::loaded);
+    let by_name = || simrun_sys::libomp::NAMES.into_iter().find_map(SharedObject::loaded);
     PLACES.get_or_init(|| in_library(SharedObject::GLOBAL).or_else(|| in_library(by_name()?)));
 }
 

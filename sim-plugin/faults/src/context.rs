@@ -1,22 +1,29 @@
-//! What the calling thread is doing, from the runtime's notes.
+//! What the calling thread is doing, from the runtime's events.
 
 use std::cell::RefCell;
-use std::mem::{ManuallyDrop, take};
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
-use crate::caller;
+use simrun_events::VariableName;
+use simrun_plugin_api::{Error, Result};
+use simrun_sys::{loaded, stack};
 
 struct Context {
-    /// The construct's site once it is known; none outside constructs.
+    /// The construct's site, which is empty until it is known; none outside constructs.
     site: Option<String>,
     /// The position of the step that began the construct.
     construct: Option<usize>,
-    variable: String,
+    /// The list item of each allocation or copy that has been announced and has not finished.
+    variables: VecDeque<String>,
+    /// The failure that ended a batch. The runtime asks for that operation again, to learn its cause.
+    failure: Option<Error>,
 }
 
 thread_local! {
-    /// With no destructor, it works while the program exits. Between constructs it owns no memory.
+    /// With no destructor, it works while the program exits. Between calls it owns no memory.
     static CONTEXT: RefCell<ManuallyDrop<Context>> = const {
-        RefCell::new(ManuallyDrop::new(Context { site: None, construct: None, variable: String::new() }))
+        let context = Context { site: None, construct: None, variables: VecDeque::new(), failure: None };
+        RefCell::new(ManuallyDrop::new(context))
     };
 }
 
@@ -25,14 +32,12 @@ pub fn thread() -> usize {
     CONTEXT.with(|context| context.as_ptr().addr())
 }
 
-pub fn begin(site: &str) {
-    CONTEXT.with_borrow_mut(|context| context.site = Some(site.to_owned()));
+pub fn begin(site: String) {
+    CONTEXT.with_borrow_mut(|context| context.site = Some(site));
 }
 
 pub fn end() {
-    CONTEXT.with_borrow_mut(|context| {
-        **context = Context { site: None, construct: None, variable: String::new() };
-    });
+    CONTEXT.with_borrow_mut(|context| (context.site, context.construct) = (None, None));
 }
 
 pub fn set_construct(step: Option<usize>) {
@@ -43,24 +48,59 @@ pub fn construct() -> Option<usize> {
     CONTEXT.with_borrow(|context| context.construct)
 }
 
-pub fn set_variable(name: &str) {
-    CONTEXT.with_borrow_mut(|context| context.variable = name.to_owned());
+pub fn announce(name: VariableName<'_>) {
+    let name = name.expression().unwrap_or_default().into_owned();
+    CONTEXT.with_borrow_mut(|context| context.variables.push_back(name));
 }
 
-/// The variable of the operation that begins now.
-pub fn take_variable() -> String {
-    CONTEXT.with_borrow_mut(|context| take(&mut context.variable))
+/// Forgets the oldest announced operation.
+pub fn finish_first() {
+    CONTEXT.with_borrow_mut(|context| {
+        context.variables.pop_front();
+        if context.variables.is_empty() {
+            context.variables = VecDeque::new();
+        }
+    });
+}
+
+/// The list item of the operation at this position among those that have not finished.
+pub fn variable(position: usize) -> String {
+    CONTEXT.with_borrow(|context| context.variables.get(position).cloned().unwrap_or_default())
+}
+
+/// Does a batch of `len` operations in order, and returns how many came before the first failure.
+/// That failure waits for [`check_repeat`], so that no operation is counted or tried twice.
+pub fn batch(len: usize, mut operation: impl FnMut(usize) -> Result<()>) -> usize {
+    let failed = (0..len).find_map(|position| Some((position, operation(position).err()?)));
+    let (done, failure) = failed.unzip();
+    CONTEXT.with_borrow_mut(|context| context.failure = failure);
+    done.unwrap_or(len)
+}
+
+/// Fails if the operation that is asked for now is the one that ended a batch.
+pub fn check_repeat() -> Result<()> {
+    CONTEXT.with_borrow_mut(|context| context.failure.take()).map_or(Ok(()), Err)
 }
 
 /// The construct's source line. For a routine, or without `-g`, the program's calling code.
 pub fn site() -> String {
     CONTEXT.with_borrow_mut(|context| match &mut context.site {
-        None => caller::find(),
+        None => caller(),
         Some(site) => {
             if site.is_empty() {
-                *site = caller::find();
+                *site = caller();
             }
             site.clone()
         }
     })
+}
+
+/// `file+offset` of the code that called the runtime, which is the same in every run.
+fn caller() -> String {
+    let Some((address, object)) = stack::first_outside(loaded::this_object()) else {
+        return String::new();
+    };
+    let path = object.name.to_string_lossy();
+    let name = path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("program");
+    format!("{name}+{:#x}", address - object.base)
 }

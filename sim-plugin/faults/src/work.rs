@@ -1,13 +1,22 @@
 //! Copies and fills, as values that can be run later, or damaged.
 
 use simrun_plugin_api::{
-    Allocation, Device, DeviceAddr, HostAddr, MemoryKind, Queue, Result, Route, Rows,
+    Allocation, Device, DeviceAddr, HostAddr, MemoryKind, Queue, Result, Route, Rows, Transfer,
+    taken,
 };
-use simrun_sim_config::{DeviceConfig, Link, Op};
+use simrun_scenario::config::{DeviceConfig, Link, Op};
+
+/// Ends an operation that the wrapped device was offered as a batch of one: if it has not `taken` that,
+/// it is asked for the operation `alone`, as the runtime would ask.
+pub fn or_alone(answer: Result<usize>, alone: impl FnOnce() -> Result<()>) -> Result<()> {
+    if taken(answer)? == 0 { alone() } else { Ok(()) }
+}
 
 #[derive(Clone, Copy)]
 pub enum Work {
     Copy(Route, usize),
+    /// A copy that came in a batch, and so goes to the wrapped device in one.
+    Batched(Route, usize),
     Rows(Route, Rows),
     Fill(DeviceAddr, u8, usize),
 }
@@ -15,7 +24,7 @@ pub enum Work {
 impl Work {
     pub fn route(self) -> Option<Route> {
         match self {
-            Self::Copy(route, _) | Self::Rows(route, _) => Some(route),
+            Self::Copy(route, _) | Self::Batched(route, _) | Self::Rows(route, _) => Some(route),
             Self::Fill(..) => None,
         }
     }
@@ -40,14 +49,15 @@ impl Work {
 
     pub fn size(self) -> usize {
         match self {
-            Self::Copy(_, len) | Self::Fill(_, _, len) => len,
-            Self::Rows(_, rows) => rows.width.saturating_mul(rows.count),
+            Self::Copy(_, len) | Self::Batched(_, len) | Self::Fill(_, _, len) => len,
+            Self::Rows(_, rows) => rows.bytes(),
         }
     }
 
     /// Whether a device may answer `Unsupported`, which its caller must hear at once.
     pub fn is_optional(self) -> bool {
-        !matches!(self, Self::Copy(route, _) if !matches!(route, Route::ToPeer { .. }))
+        matches!(self, Self::Rows(..) | Self::Fill(..))
+            || matches!(self.route(), Some(Route::ToPeer { .. }))
     }
 
     /// # Safety
@@ -57,6 +67,10 @@ impl Work {
         unsafe {
             match self {
                 Self::Copy(route, len) => device.copy(queue, route, len),
+                Self::Batched(route, len) => {
+                    let taken = device.copy_many(queue, &[Transfer { route, len }]);
+                    or_alone(taken, || device.copy(queue, route, len))
+                }
                 Self::Rows(route, rows) => device.copy_rows(queue, route, rows),
                 Self::Fill(at, byte, len) => device.fill(queue, at, byte, len),
             }
@@ -71,7 +85,7 @@ impl Work {
         let at = choice as usize % self.size();
         let route = match self {
             Self::Fill(start, byte, _) => return device.fill(queue, start + at, !byte, 1),
-            Self::Copy(route, _) => route.advanced(at, at),
+            Self::Copy(route, _) | Self::Batched(route, _) => route.advanced(at, at),
             Self::Rows(route, Rows { width, from_pitch, to_pitch, .. }) => {
                 let (row, column) = (at / width, at % width);
                 route.advanced(row * from_pitch + column, row * to_pitch + column)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use simrun_findings::{Frame, Sighting};
+use simrun_events::findings::{Frame, RawFinding};
 use simrun_plugin_api::{Convention, Error, ErrorKind, Launch, Result};
 use simrun_sim_channel::{Command, MAX_ARGUMENTS};
 use simrun_sim_executor::{Kernel, Reply, Request, flush_output};
@@ -10,7 +10,7 @@ use simrun_sim_executor::{Kernel, Reply, Request, flush_output};
 use crate::in_program::InProgram;
 use crate::memory::Memory;
 use crate::process::DeviceProcess;
-use crate::{cannot, witness};
+use crate::{cannot, findings};
 
 pub enum Engine {
     InProgram(Arc<InProgram>),
@@ -71,7 +71,7 @@ impl Engine {
         };
         if let Some(damage) = memory.heap.damage_near(arguments) {
             let stack = vec![Frame::in_some_image(Kernel(kernel).address())];
-            if !witness::note(|| Sighting { stack, ..witness::damage(damage) }) {
+            if !findings::note(|| RawFinding { stack, ..findings::damage(damage) }) {
                 return Err(Error::new(ErrorKind::KernelFault, damage.to_string()));
             }
         }

@@ -6,6 +6,7 @@ mod device;
 mod engine;
 mod family;
 
+mod findings;
 mod heap;
 mod in_program;
 mod memory;
@@ -14,7 +15,6 @@ mod place;
 mod plugin;
 mod process;
 mod signals;
-mod witness;
 
 use simrun_plugin_api::{Error, ErrorKind};
 use simrun_sys::lock;

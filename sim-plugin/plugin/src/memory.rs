@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
-use simrun_findings::{Kind, Sighting};
+use simrun_events::findings::{Kind, RawFinding};
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, HostAddr, MemoryKind, Result};
 use simrun_sim_channel::PAGE;
 
@@ -11,7 +11,7 @@ use crate::family::Family;
 use crate::heap::{Heap, Space};
 use crate::place::Place;
 use crate::process::DeviceProcess;
-use crate::{lock, witness};
+use crate::{findings, lock};
 
 /// A variable of an image.
 #[derive(Clone, Copy)]
@@ -74,7 +74,7 @@ impl Memory {
 
     pub fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {
         match self.heap_for(kind).free(address.0) {
-            Some(Err(damage)) if !witness::note(|| witness::damage(damage)) => {
+            Some(Err(damage)) if !findings::note(|| findings::damage(damage)) => {
                 Err(Error::new(ErrorKind::KernelFault, damage.to_string()))
             }
             Some(_) => Ok(()),
@@ -126,7 +126,7 @@ impl Memory {
                 act
             };
             let help = matches!(place, Place::Host).then(|| SWAPPED.into());
-            witness::note_cause(|| Sighting { help, ..witness::misuse(&act, at, place) });
+            findings::note_cause(|| RawFinding { help, ..findings::misuse(&act, at, place) });
         }
         Err(invalid(format!(
             "the {len} bytes at {at:#x} are not all device memory: that address is {place}"
@@ -166,9 +166,9 @@ impl Memory {
             if is_device_memory {
                 let message =
                     format!("the host's end of a copy of {len} bytes is in device memory");
-                let sighting = Sighting::new(Kind::DevicePointerOnHost, message);
+                let raw = RawFinding::new(Kind::DevicePointerOnHost, message);
                 let help = Some(SWAPPED.into());
-                witness::note_cause(|| witness::about(Sighting { help, ..sighting }, at.0, place));
+                findings::note_cause(|| findings::about(RawFinding { help, ..raw }, at.0, place));
             }
             return Err(invalid(format!(
                 "the {len} bytes at {at} are not host memory: that address is {place}"

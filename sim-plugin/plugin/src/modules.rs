@@ -82,7 +82,7 @@ impl Modules {
         let reply = engine.request(Request::Load(load), bytes, memory)?.map_err(bad)?;
         let loaded = reply.ok_or_else(|| bad("the device gave no answer".into()))?;
 
-        crate::witness::add_image(loaded.base, origin);
+        crate::findings::add_image(loaded.base, origin);
         let mut variables = Vec::new();
         memory.change_variables(|table| {
             for Symbol { address, size, .. } in parsed.variables() {

@@ -1,20 +1,17 @@
 //! The virtual devices before they start.
 
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use simrun_image::Target;
 use simrun_plugin_api::{Capabilities, Device, DeviceInfo, Error, ErrorKind};
-use simrun_plugin_api::{Plugin, Requirements, Result};
-use simrun_sim_config::{Config, ConfigError, Isolation, MAX_MEMORY, VARIABLE};
-use simrun_sim_faults::WithFaults;
+use simrun_plugin_api::{DeviceAddr, HostAddr, Plugin, Reporter, Requirements, Result};
+use simrun_scenario::config::{Config, ConfigError, Isolation, MAX_MEMORY, VARIABLE};
 
 use crate::device::SimDevice;
 use crate::family::Family;
 use crate::heap::Capacity;
-use crate::lock;
+use crate::{findings, lock};
 
 struct SimPlugin {
     config: Result<Config>,
@@ -24,7 +21,7 @@ struct SimPlugin {
 
 /// The virtual devices that `config` describes. `device_executable` is the path of `simrun-device`.
 pub fn new(config: Config, device_executable: PathBuf) -> impl Plugin {
-    with_faults(config.check().map(|()| config), device_executable)
+    with_config(config.check().map(|()| config), device_executable)
 }
 
 /// The virtual devices that the environment describes, with the executable beside this library.
@@ -32,30 +29,20 @@ pub fn from_environment() -> impl Plugin {
     simrun_sys::environment::remember();
     simrun_sys::thread::end_with_program();
     simrun_sim_executor::find_places();
-    with_faults(Config::from_env(), this_library().with_file_name("simrun-device"))
+    // The path is taken now, since the program may change its directory before a device starts.
+    with_config(
+        Config::from_env(),
+        simrun_sys::loaded::this_object().path().with_file_name("simrun-device"),
+    )
 }
 
-fn with_faults(
+fn with_config(
     config: std::result::Result<Config, ConfigError>,
     device_executable: PathBuf,
-) -> WithFaults<SimPlugin> {
-    let settings = config.as_ref().cloned().unwrap_or_default();
+) -> SimPlugin {
     let config = config
         .map_err(|cause| Error::new(ErrorKind::Failed, format!("{VARIABLE} is invalid: {cause}")));
-    WithFaults::new(SimPlugin { config, device_executable, family: Mutex::default() }, &settings)
-}
-
-fn this_library() -> PathBuf {
-    // SAFETY: all zeros is a valid answer, and the name lasts as long as this library.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(this_library as *const _, &mut info) == 0 {
-            return PathBuf::new();
-        }
-        Path::new(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
-    };
-    // The program may change its directory before a device starts.
-    std::path::absolute(path).unwrap_or_else(|_| path.into())
+    SimPlugin { config, device_executable, family: Mutex::default() }
 }
 
 fn machine_memory() -> u64 {
@@ -78,9 +65,9 @@ impl SimPlugin {
         if let Some(family) = family.as_ref().filter(|family| !family.generation.has_forked()) {
             return Ok(Arc::clone(family));
         }
-        simrun_sim_executor::remove_marker_file();
+        simrun_sys::libomp::remove_marker_file();
         let new = Arc::new(Family::new(devices, capacity(None))?);
-        crate::witness::watch(&new);
+        findings::watch(&new);
         std::mem::forget(family.replace(Arc::clone(&new)));
         Ok(new)
     }
@@ -94,7 +81,7 @@ impl Plugin for SimPlugin {
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let config = self.config()?;
         let (isolation, loading) = match config.isolation {
-            Isolation::Process => ("process", Capabilities::empty()),
+            Isolation::Process => ("process", Capabilities::DYNAMIC_LOADER_IF_UNIFIED),
             Isolation::None => ("none", Capabilities::DYNAMIC_LOADER),
         };
         let devices = config.devices.iter().enumerate().map(|(index, device)| DeviceInfo {
@@ -105,6 +92,7 @@ impl Plugin for SimPlugin {
             memory: device.memory.unwrap_or_else(machine_memory),
             capabilities: loading
                 | Capabilities::VIRTUAL
+                | Capabilities::NO_FALLBACK
                 | Capabilities::EMPTY_IMAGES
                 | Capabilities::UNIFIED_MEMORY,
         });
@@ -128,5 +116,18 @@ impl Plugin for SimPlugin {
         } else {
             SimDevice::in_process(family, index, capacity, &self.device_executable)?
         }))
+    }
+
+    fn connect(&self, reporter: Reporter) {
+        findings::connect(reporter);
+    }
+
+    fn image_at(&self, instruction: usize) -> Option<(usize, &'static str)> {
+        findings::image_at(instruction)
+    }
+
+    fn view(&self, index: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        let memory = findings::family()?.member(index)?;
+        memory.find(address, len).map(|view| HostAddr::from_ptr(view))
     }
 }

@@ -4,19 +4,19 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 
-use simrun_findings::{Kind, Sighting, Trace};
+use simrun_events::findings::{Kind, RawFinding, Stack};
 use simrun_sim_channel::spawn;
 use simrun_sim_executor::crash::{self, Cause, Fault, Handler, SIGNALS};
 
 use crate::in_program::InProgram;
 use crate::place::Place;
-use crate::{lock, witness};
+use crate::{findings, lock};
 
 static DEVICES: Mutex<Vec<Weak<InProgram>>> = Mutex::new(Vec::new());
 /// What the program had chosen for each of [`SIGNALS`], where this module has taken its place.
 static PREVIOUS: [OnceLock<libc::sigaction>; SIGNALS.len()] = [const { OnceLock::new() }; _];
 /// Held by the thread that reports: a whole team may crash alike. A signal stack has no room for it.
-static TRACE: Mutex<Trace> = Mutex::new(Trace::EMPTY);
+static TRACE: Mutex<Stack> = Mutex::new(Stack::EMPTY);
 
 pub fn report_crashes_of(device: &Arc<InProgram>) {
     let mut devices = lock(&DEVICES);
@@ -28,7 +28,7 @@ pub fn report_crashes_of(device: &Arc<InProgram>) {
 
 /// Watches for the host's use of addresses that only device processes can reach.
 pub fn report_device_pointers() {
-    if witness::sink().is_some() {
+    if findings::reporter().is_some() {
         catch(|signal| signal == libc::SIGSEGV);
     }
 }
@@ -75,7 +75,7 @@ fn explain(fault: &Fault) {
     let running = DEVICES.try_lock().ok().and_then(|devices| {
         devices.iter().filter_map(Weak::upgrade).find(|it| it.loader.holds(fault.instruction))
     });
-    let owner = access.and_then(|(_, at)| witness::family()?.members().find(|it| it.owns(at)));
+    let owner = access.and_then(|(_, at)| findings::family()?.members().find(|it| it.owns(at)));
     // A team thread inside the C library cannot be told from one of the program's.
     let in_kernel = fault.on_kernel_stack || running.is_some();
     if !in_kernel && owner.is_none() {
@@ -89,24 +89,24 @@ fn explain(fault: &Fault) {
     report(Some(fault), move || match access {
         Some((verb, address, place)) if !in_kernel && is_isolated => {
             let message = format!("the host {verb} device memory");
-            witness::about(Sighting::new(Kind::DevicePointerOnHost, message), address, place)
+            findings::about(RawFinding::new(Kind::DevicePointerOnHost, message), address, place)
         }
         Some((verb, address, place)) if !in_kernel => {
-            witness::misuse(&format!("a thread {verb}"), address, place)
+            findings::misuse(&format!("a thread {verb}"), address, place)
         }
         _ => kernel_crash(cause, access),
     });
 }
 
-fn kernel_crash(cause: Cause, access: Option<(&str, usize, Place)>) -> Sighting {
+fn kernel_crash(cause: Cause, access: Option<(&str, usize, Place)>) -> RawFinding {
     // Here host memory is within a kernel's reach, so a fault on it has some other cause.
     let access = access.filter(|(.., place)| !matches!(place, Place::Host));
-    witness::crash(&format!("the kernel {cause}"), access)
+    findings::crash(&format!("the kernel {cause}"), access)
 }
 
 /// Ends the program with a finding, unless that is suppressed or no runtime listens.
 #[inline(never)]
-fn report(fault: Option<&Fault>, sighting: impl FnOnce() -> Sighting + Send + 'static) {
+fn report(fault: Option<&Fault>, raw: impl FnOnce() -> RawFinding + Send + 'static) {
     let mut trace = lock(&TRACE);
     crash::save_output();
     crash::record_stack(fault, &mut trace);
@@ -115,10 +115,10 @@ fn report(fault: Option<&Fault>, sighting: impl FnOnce() -> Sighting + Send + 's
     // The rest needs more stack than a signal handler may have.
     let (done, wait) = mpsc::channel::<()>();
     let tell = move || {
-        let sighting = Sighting { stack, fails_operation: true, ..sighting() };
-        match witness::sink() {
-            Some(sink) => sink.end_with(&sighting),
-            None => eprintln!("simrun: error: {}: {}", sighting.message, sighting.notes.concat()),
+        let raw = RawFinding { stack, fails_operation: true, ..raw() };
+        match findings::reporter() {
+            Some(reporter) => raw.send(reporter, simrun_plugin_api::Urgency::Fatal),
+            None => eprintln!("simrun: error: {}: {}", raw.message, raw.notes.concat()),
         }
     };
     let _ = spawn(c"simrun-report", move || {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use proptest::prelude::*;
+use simrun_scenario::config::*;
 use simrun_scenario::*;
-use simrun_sim_config::*;
 
 const FULL: &str = include_str!("everything.toml");
 

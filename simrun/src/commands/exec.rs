@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
+use simrun_events::findings::{EXIT_STATUS, REPORT_VARIABLE, SUPPRESS_VARIABLE};
 use simrun_events::tally::{Count, Tally};
-use simrun_findings::{EXIT_STATUS, REPORT_VARIABLE, SUPPRESS_VARIABLE};
 
 use crate::environment::{self, DeviceOptions, Variables};
 use crate::findings::{self, SuppressOption, SuppressionFile};
-use crate::observe::{Observer, ViewOptions};
 use crate::process::{self, Ending, Finisher};
+use crate::profile::{Observer, ViewOptions};
 use crate::run::{Outcome, Run};
 use crate::runtime::Runtime;
 use crate::{BAD_INPUT, outputs, text};

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anstream::{print, println};
 use anyhow::Result;
 use simrun_events::tally::Count;
-use simrun_sim_config::{Config, Recording, Schedule};
+use simrun_scenario::config::{Config, Recording, Schedule};
 
 use super::trial::{self, Attempt, Difference, Trial};
 use crate::environment::HELPERS_VARIABLE;

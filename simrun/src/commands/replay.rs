@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
 use simrun_scenario::Scenario;
-use simrun_sim_config::{Config, Recording, Schedule};
+use simrun_scenario::config::{Config, Recording, Schedule};
 
 use crate::environment::DeviceOptions;
 use crate::run::Run;

@@ -10,7 +10,7 @@ use goblin::archive::Archive;
 use goblin::elf::Elf;
 use goblin::elf::sym::STB_GLOBAL;
 use memchr::memmem;
-use simrun_findings::checker::CHECKER_FILE;
+use simrun_events::checker::CHECKER_FILE;
 
 use super::arguments::{Arguments, Inputs};
 use super::never_unused;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use simrun_findings::Report;
+use simrun_events::findings::Report;
 
 use crate::sandbox::{Ran, Sandbox};
 
@@ -62,7 +62,7 @@ impl Defect {
         let marks: Vec<_> =
             marks.into_iter().filter_map(|(mark, counts)| counts.then_some(mark)).collect();
         let (ran, report) = self.run(sandbox, setup, "");
-        let is_right = |finding: &simrun_findings::Finding| {
+        let is_right = |finding: &simrun_events::findings::Finding| {
             let source = fs::read_to_string(finding.file.as_ref()?).ok()?;
             let line = source.lines().nth(finding.line? as usize - 1)?;
             Some(finding.kind.to_string() == self.kind && marks.iter().any(|it| line.contains(it)))

@@ -1,6 +1,6 @@
 //! How findings are shown, reported and suppressed.
 
-use simrun_findings::{Kind, Report};
+use simrun_events::findings::{Kind, Report};
 
 use crate::defects::DEFECTS;
 use crate::sandbox::Sandbox;

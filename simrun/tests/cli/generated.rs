@@ -2,7 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use simrun_model::{config, program, statement};
+use simrun_test_support::model::{config, program, statement};
 
 use crate::sandbox::Sandbox;
 

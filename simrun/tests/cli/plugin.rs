@@ -44,3 +44,64 @@ fn the_example_plugin_lists_its_device_runs_kernels_and_explains_failures() {
         .run("env OMP_TARGET_OFFLOAD=mandatory simrun exec --plugin ./p.so -- ./many")
         .assert_fails(1, "the example device takes at most 32 arguments");
 }
+
+/// Builds the example plugin as `p.so` with some of its text replaced, and [`PROGRAM`] as `app`.
+fn with_example(changes: &[(&str, &str)]) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.copy("examples/plugin/host_plugin.c").copy("runtime/plugin-api/include");
+    let change = |source: String, (old, new): &(&str, &str)| {
+        assert_eq!(source.matches(old).count(), 1, "{old}");
+        source.replace(old, new)
+    };
+    let source = changes.iter().fold(sandbox.read("host_plugin.c"), change);
+    sandbox.write("p.c", source).run("cc -shared -fPIC -I include p.c -o p.so").success();
+    sandbox.write("app.c", PROGRAM).run("simcc app.c -o app").success();
+    sandbox
+}
+
+#[test]
+fn faults_strike_any_plugin() {
+    let sandbox = with_example(&[]);
+    let exec = "env OMP_TARGET_OFFLOAD=mandatory simrun exec --plugin ./p.so";
+    let ran = sandbox.run(&format!("{exec} --fault op=launch -- ./app"));
+    ran.assert_fails(1, "injected fault: the scenario makes `launch` fail");
+    assert!(ran.stderr.contains("(Example device)"), "{}", ran.shown());
+    sandbox
+        .run(&format!("{exec} --fault op=launch,nth=99 -- ./app"))
+        .assert_fails(2, "never fired");
+}
+
+#[test]
+fn any_plugin_can_report_a_finding() {
+    let functions = r#"
+        static simrun_reporter report;
+        static simrun_status connect_to(simrun_reporter reporter, simrun_text_sink cause) {
+          report = reporter;
+          return SIMRUN_OK;
+        }
+        static simrun_status checked_launch(simrun_handle device, simrun_queue *queue,
+                                            const simrun_launch *kernel, simrun_text_sink cause) {
+          report(SIMRUN_URGENCY_ON_RETURN, text(getenv("KIND")), text("the kernel went too far"),
+                 text(getenv("DETAILS")));
+          return launch(device, queue, kernel, cause);
+        }
+        const simrun_table *simrun_plugin_table(void) {"#;
+    let sandbox = with_example(&[
+        ("const simrun_table *simrun_plugin_table(void) {", functions),
+        (".launch = launch,", ".launch = checked_launch, .connect = connect_to,"),
+    ]);
+    let run =
+        |variables| sandbox.run(&format!("env {variables} simrun exec --plugin ./p.so -- ./app"));
+    let ran = run(r#"KIND=out-of-bounds DETAILS='{"help": "go less far"}'"#);
+    ran.assert_fails(66, "error[out-of-bounds]: the kernel went too far");
+    assert!(
+        ran.stderr.contains("app.c:") && ran.stderr.contains("help: go less far"),
+        "{}",
+        ran.shown()
+    );
+
+    // A plugin's own mistake must not lose the program's.
+    let ran = run("KIND=mystery DETAILS=[");
+    ran.assert_fails(66, "error[device-fault]: the kernel went too far");
+    assert!(ran.stderr.contains("`mystery` is none of the kinds"), "{}", ran.shown());
+}

@@ -73,8 +73,8 @@ fn without_debug_information_a_kernels_name_gives_its_line() {
 }
 
 #[test]
-fn a_program_that_does_not_offload_keeps_its_output_and_status() {
+fn a_program_that_does_not_offload_keeps_its_output_and_has_no_profile() {
     let ran = Sandbox::new().run("simrun profile sh -c 'echo hello; exit 3'");
-    assert_eq!(ran.status, Some(3));
+    assert_eq!(ran.status, Some(2));
     assert!(ran.stdout.starts_with("hello\n\nThe program used no device."), "{}", ran.shown());
 }

@@ -113,8 +113,8 @@ impl Sandbox {
         Ran::of(self.command("bash -c").arg(script))
     }
 
-    pub fn report(&self, name: &str) -> simrun_findings::Report {
-        simrun_findings::Report::read(&self.path(name)).unwrap()
+    pub fn report(&self, name: &str) -> simrun_events::findings::Report {
+        simrun_events::findings::Report::read(&self.path(name)).unwrap()
     }
 
     /// The runtime folder that commands use.

@@ -140,7 +140,7 @@ fn shards_share_out_every_test_once() {
     }
     let shard = |part| {
         sandbox.run(&format!("simrun test t --shard {part} --junit j.xml")).success();
-        junit_cases(&sandbox.read("j.xml")).join(" ")
+        junit_cases(&sandbox.read("j.xml")).join(" ").replace(" properties", "")
     };
     assert_eq!(["1/2", "2/2", "4/4"].map(shard), ["t/a t/c", "t/b", ""]);
 }
@@ -180,7 +180,7 @@ fn an_openmp_vv_test_gets_the_variable_in_its_name() {
     ] {
         sandbox.write(name, expects(variable, value));
     }
-    assert!(sandbox.run("simrun test vv other").success().ends_with("3 tests: 3 passed\n"));
+    assert!(sandbox.run("simrun test vv other").success().contains("3 tests: 3 passed"));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Builds what the plugins' tests need. Compilers run once for each source text and command line.
 
+pub mod fake;
 pub mod hsa;
+pub mod model;
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};

@@ -3,15 +3,15 @@
 use arrayvec::ArrayVec;
 use simrun_plugin_api::{
     self as plugin, Allocation, Capabilities, Device, DeviceAddr, ErrorKind, HostAddr, MemoryKind,
-    Note,
+    Note, taken,
 };
 
 use super::Slot;
-use crate::event::Events;
-use crate::{Cause, Error, Event, Operation, Result, VariableName, Work};
+use crate::listener::Events;
+use crate::{Cause, Detail, DeviceEvent, Error, Event, Operation, Result, VariableName, Work};
 
 /// The most operations that a device is offered at once.
-pub(crate) const BATCH: usize = 32;
+const BATCH: usize = 32;
 pub(crate) type Batch<T> = ArrayVec<T, BATCH>;
 
 #[derive(Clone, Copy)]
@@ -25,10 +25,20 @@ pub(crate) struct Active<'a> {
 }
 
 impl Active<'_> {
+    #[inline(always)]
+    pub(crate) fn emit<'e>(&self, event: impl FnOnce() -> DeviceEvent<'e>) {
+        self.events.emit(|| Event::Device(self.number, event()));
+    }
+
+    #[inline]
+    fn wants_notes(&self) -> bool {
+        self.slot.info.capabilities.contains(Capabilities::NOTES)
+    }
+
     /// Tells the device what this thread is doing, if it wants to know.
     #[inline]
     pub(crate) fn note<T: AsRef<str>>(&self, note: Note, text: impl FnOnce() -> Option<T>) {
-        if self.slot.info.capabilities.contains(Capabilities::NOTES) {
+        if self.wants_notes() {
             self.backend.note(note, text().as_ref().map_or("", T::as_ref));
         }
     }
@@ -39,26 +49,63 @@ impl Active<'_> {
         self.note(Note::Variable, || name.expression());
     }
 
-    /// Offers the device a batch of `len` operations, and returns how many it has done. The caller
-    /// does the rest one by one, which is also how each gets its note and its events.
+    /// The most operations for one batch. A time or a note can belong only to a single operation.
     #[inline]
-    pub(crate) fn offer(
+    pub(crate) fn batch_len(&self) -> usize {
+        if self.events.wants(Detail::Timing) || self.wants_notes() { 1 } else { BATCH }
+    }
+
+    /// The one way in which a device gets work: `len` operations, each announced before and after.
+    ///
+    /// `together` offers them as a batch, and returns how many the device has done. `alone` then asks
+    /// for each of the rest. It returns false if the operation was not done but the others may go on.
+    /// All three closures work on `state`.
+    #[inline(always)]
+    pub(crate) fn batch<'w, S: ?Sized, E>(
         &self,
-        len: usize,
-        batch: impl FnOnce() -> plugin::Result<usize>,
-    ) -> plugin::Result<usize> {
-        let is_watched =
-            self.events.is_wanted() || self.slot.info.capabilities.contains(Capabilities::NOTES);
-        if len == 0 || is_watched {
-            return Ok(0);
+        (state, len): (&mut S, usize),
+        describe: impl Fn(&S, usize) -> Work<'w>,
+        together: impl FnOnce(&mut S) -> Result<usize, E>,
+        mut alone: impl FnMut(&mut S, usize) -> Result<bool, E>,
+    ) -> Result<(), E> {
+        let is_watched = self.events.wants(Detail::Events) || self.wants_notes();
+        if is_watched {
+            (0..len).for_each(|index| self.announce(describe(state, index)));
         }
-        match batch() {
-            // The plugin has panicked or lost its device, perhaps half-way, so nothing may be repeated.
-            Err(error) if matches!(error.kind, ErrorKind::KernelFault | ErrorKind::Lost) => {
-                Err(error)
+        let end = |state: &S, indices: std::ops::Range<usize>, is_done| {
+            if is_watched {
+                indices.for_each(|at| self.events.ended(self.number, describe(state, at), is_done));
             }
-            done => Ok(done.unwrap_or(0).min(len)),
+        };
+        let done = together(state).inspect_err(|_| end(state, 0..len, false))?.min(len);
+        end(state, 0..done, true);
+        for index in done..len {
+            let is_done = alone(state, index).inspect_err(|_| end(state, index..len, false))?;
+            end(state, index..index + 1, is_done);
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn announce(&self, work: Work<'_>) {
+        self.emit(|| DeviceEvent::Starting(work));
+        work.variable().inspect(|name| self.note_variable(*name));
+    }
+
+    /// Work that has no form for batches. `describe` is given the result once there is one.
+    #[inline(always)]
+    pub(crate) fn work<'w, T, E>(
+        &self,
+        describe: impl Fn(Option<&T>) -> Work<'w>,
+        body: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (mut result, mut body) = (None, Some(body));
+        let run = |result: &mut Option<T>, _| {
+            *result = body.take().map(|body| body()).transpose()?;
+            Ok(true)
+        };
+        self.batch((&mut result, 1), |result, _| describe(result.as_ref()), |_| Ok(0), run)?;
+        Ok(result.expect("the body has run"))
     }
 
     /// Allocates memory for the data at `host`. `in_use` is asked only to explain a lack of it.
@@ -68,36 +115,34 @@ impl Active<'_> {
         (host, name): (HostAddr, VariableName<'_>),
         in_use: impl FnOnce() -> usize,
     ) -> Result<DeviceAddr> {
-        let Allocation { kind, size, .. } = request;
-        self.note_variable(name);
         let describe = |address: Option<&DeviceAddr>| {
             let address = address.copied().unwrap_or_default();
-            Work::Allocate { kind, len: size, host, name, address }
+            Work::Allocate { kind: request.kind, len: request.size, host, name, address }
         };
-        let allocated = self.events.work(self.number, describe, || self.backend.allocate(request));
-        let address = allocated.map_err(|error| match error.kind {
-            ErrorKind::OutOfMemory if kind == MemoryKind::Device => {
-                let (capacity, is_injected) = (self.slot.info.memory, error.is_injected);
-                let lack = Error::from(Cause::OutOfMemory {
-                    asked: size,
-                    in_use: in_use(),
-                    capacity,
-                    is_injected,
-                });
-                // Unless the user has set the size, the plugin may know more about what is in the way.
-                if is_injected { lack } else { lack.note(error.message) }
-            }
-            _ => Operation::Allocate(size).failed(error),
-        })?;
-        self.events.emit(|| Event::Allocated { device: self.number, kind, address, len: size });
-        Ok(address)
+        self.work(describe, || self.backend.allocate(request))
+            .map_err(|error| self.allocation_failed(request, error, in_use()))
+    }
+
+    /// The error of a device that has not met a request, with `in_use` bytes allocated.
+    #[cold]
+    pub(crate) fn allocation_failed(
+        &self,
+        Allocation { kind, size, .. }: Allocation,
+        error: plugin::Error,
+        in_use: usize,
+    ) -> Error {
+        if error.kind != ErrorKind::OutOfMemory || kind != MemoryKind::Device {
+            return Operation::Allocate(size).failed(error);
+        }
+        let (capacity, is_injected) = (self.slot.info.memory, error.is_injected);
+        let lack = Error::from(Cause::OutOfMemory { asked: size, in_use, capacity, is_injected });
+        // Unless the user has set the size, the plugin may know more about what is in the way.
+        if is_injected { lack } else { lack.note(error.message) }
     }
 
     pub(crate) fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {
-        (self.work(|| Work::Free { address }, || self.backend.free(kind, address)))
-            .map_err(|error| Operation::Free.failed(error))?;
-        self.events.emit(|| Event::Freed { device: self.number, address });
-        Ok(())
+        self.work(|_| Work::Free(address), || self.backend.free(kind, address))
+            .map_err(|error| Operation::Free.failed(error))
     }
 
     /// Frees device memory whose contents nobody needs. A failure loses no data, so it only warns.
@@ -109,20 +154,21 @@ impl Active<'_> {
     }
 
     fn discard_some(&self, addresses: &[DeviceAddr]) {
-        let mut has_warned = false;
-        let mut warn = |error| {
-            if !std::mem::replace(&mut has_warned, true) {
-                self.events.warn(&self.slot.blame(error));
-            }
-        };
-        for batch in addresses.chunks(BATCH) {
-            match self.offer(batch.len(), || self.backend.free_many(batch)) {
-                Ok(done) => {
-                    let alone = batch[done..].iter().map(|it| self.free(MemoryKind::Device, *it));
-                    alone.filter_map(Result::err).for_each(&mut warn);
-                }
-                Err(error) => warn(Operation::Free.failed(error)),
-            }
+        let mut first_failure = None;
+        for batch in addresses.chunks(self.batch_len()) {
+            let freed = self.batch(
+                (&mut first_failure, batch.len()),
+                |_, index| Work::Free(batch[index]),
+                |_| taken(self.backend.free_many(batch)),
+                |first_failure, index| {
+                    let freed = self.backend.free(MemoryKind::Device, batch[index]);
+                    Ok(freed.map_err(|error| _ = first_failure.get_or_insert(error)).is_ok())
+                },
+            );
+            first_failure = first_failure.or(freed.err());
+        }
+        if let Some(error) = first_failure {
+            self.events.warn(&self.slot.blame(Operation::Free.failed(error)));
         }
     }
 }

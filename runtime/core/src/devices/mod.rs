@@ -4,7 +4,7 @@ mod active;
 mod slot;
 mod table;
 
-pub(crate) use active::{Active, BATCH, Batch};
+pub(crate) use active::{Active, Batch};
 pub(crate) use slot::Slot;
 pub(crate) use table::DeviceTable;
 pub use table::PluginSlot;

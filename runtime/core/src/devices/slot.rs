@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
+use simrun_events::{DeviceName, UNNUMBERED};
 use simrun_plugin_api::{Capabilities, Device, DeviceInfo, Plugin, Requirements};
 
 use super::Active;
-use crate::event::Events;
+use crate::listener::Events;
 use crate::loader::Loader;
 use crate::mapping::Mappings;
 use crate::registry::Registry;
-use crate::sync::{AtomicBool, AtomicU32, Once, Ordering};
-use crate::{Cause, Error, Event, Operation, Result, Work};
-
-const UNNUMBERED: u32 = u32::MAX;
+use crate::{Cause, DeviceEvent, Error, Event, Operation, Result, Work};
+use simrun_sys::sync::{AtomicBool, AtomicU32, Once, Ordering, rank};
 
 struct Started {
     backend: Box<dyn Device>,
@@ -29,7 +28,7 @@ pub(crate) struct Slot {
     pub(crate) mappings: Mappings,
     /// Set once, under the table's lock, before any construct can reach the slot.
     number: AtomicU32,
-    started: Once<Result<Started>>,
+    started: Once<Result<Started>, { rank::DEVICE }>,
     warned: AtomicBool,
 }
 
@@ -81,6 +80,11 @@ impl Slot {
         slot
     }
 
+    pub(super) fn name(&self) -> DeviceName<'_> {
+        let DeviceInfo { name: product, architecture, .. } = &self.info;
+        DeviceName { plugin: &self.plugin_name, index: self.index, product, architecture }
+    }
+
     pub(super) fn is_numbered(&self) -> bool {
         self.number.load(Ordering::Relaxed) != UNNUMBERED
     }
@@ -102,14 +106,11 @@ impl Slot {
     ) -> Result<Active<'a>> {
         let outcome = self.started.get_or_init(|| {
             let requirements = registry.promise_requirements();
-            let start = || self.plugin.start(self.index, requirements);
-            let started = match self.number.load(Ordering::Relaxed) {
-                UNNUMBERED => start(),
-                number => events.work(number, |_| Work::Start, start),
-            };
+            let (number, work) = (self.number.load(Ordering::Relaxed), Work::Start(self.name()));
+            events.emit(|| Event::Device(number, DeviceEvent::Starting(work)));
+            let started = self.plugin.start(self.index, requirements);
+            events.ended(number, work, started.is_ok());
             let backend = started.map_err(|error| self.blame(Operation::Start.failed(error)))?;
-            let (plugin, index, info) = (&*self.plugin_name, self.index, &self.info);
-            events.emit(|| Event::Started { plugin, index, info });
             Ok(Started { backend, requirements })
         });
         outcome.as_ref().map(|started| self.active(started, events)).map_err(Error::clone)
@@ -132,8 +133,8 @@ impl Slot {
 
     /// Names this device in an error.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        let is_virtual = self.info.capabilities.contains(Capabilities::VIRTUAL);
-        error.on_device(is_virtual, || match self.number.load(Ordering::Relaxed) {
+        let has_no_fallback = self.info.capabilities.contains(Capabilities::NO_FALLBACK);
+        error.on_device(has_no_fallback, || match self.number.load(Ordering::Relaxed) {
             UNNUMBERED => {
                 format!("{} device {} ({})", self.plugin_name, self.index, self.info.name)
             }

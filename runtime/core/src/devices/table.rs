@@ -9,11 +9,11 @@ use simrun_image::Target;
 use simrun_plugin_api::{Capabilities, Plugin};
 
 use super::Slot;
-use crate::event::Events;
+use crate::listener::Events;
 use crate::loader::Loader;
 use crate::registry::{Registry, Sequence};
-use crate::sync::{AtomicU32, AtomicU64, Mutex, Ordering};
-use crate::{Cause, Error, Event, Library, Result, WithLock};
+use crate::{Cause, DeviceEvent, Error, Event, Library, Result, WithLock};
+use simrun_sys::sync::{AtomicU32, AtomicU64, Mutex, Ordering, rank};
 
 /// A plugin that the runtime was asked to use.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub(crate) struct DeviceTable {
     with_dynamic_loader: WithLock,
     /// Every device that some image fits, also those that failed an eager start. Its lock makes
     /// numbering exclusive.
-    known: Mutex<Vec<Arc<Slot>>>,
+    known: Mutex<Vec<Arc<Slot>>, { rank::RUNTIME }>,
     /// The first `count` are set and never change, so looking one up needs no lock.
     numbered: Box<[OnceLock<Arc<Slot>>]>,
     count: AtomicU32,
@@ -58,7 +58,8 @@ impl DeviceTable {
         let renew = |slot: &Slot| {
             table.intern(slot.for_forked_child(Loader::new(self.with_dynamic_loader)))
         };
-        self.known.lock().iter().for_each(|slot| drop(renew(slot)));
+        let known = self.known.lock().clone();
+        known.iter().for_each(|slot| drop(renew(slot)));
         let numbered: Vec<_> = self.all().map(renew).collect();
         table.number(&numbered, self.surveyed.load(Ordering::Acquire), events);
         table
@@ -129,8 +130,7 @@ impl DeviceTable {
             slot.set_number(device);
             self.numbered[device as usize].get_or_init(|| slot.clone());
             count += 1;
-            let (plugin, index, info) = (&*slot.plugin_name, slot.index, &slot.info);
-            events.emit(|| Event::Numbered { device, plugin, index, info });
+            events.emit(|| Event::Device(device, DeviceEvent::Numbered(slot.name())));
         }
         // All at once: the count is also the host's number, and loading writes it into images.
         self.count.store(count, Ordering::Release);
@@ -158,11 +158,16 @@ impl DeviceTable {
             .collect()
     }
 
+    /// The plugins that could be opened.
+    pub(crate) fn plugins(&self) -> impl Iterator<Item = &Arc<dyn Plugin>> {
+        self.plugins.iter().flat_map(|slot| &slot.plugin)
+    }
+
     /// Makes each plugin that recognises one of a library's images for a GPU open its driver.
     pub(crate) fn open_drivers(&self, library: &Library) {
         let images = library.images();
         let for_gpus = images.iter().filter(|image| Target::of(image) != Target::X86_64);
-        for plugin in self.plugins.iter().flat_map(|slot| &slot.plugin) {
+        for plugin in self.plugins() {
             if for_gpus.clone().any(|image| plugin.recognises(image)) {
                 // The plugin keeps a failure, and gives it again when devices are needed.
                 let _ = plugin.devices();

@@ -4,15 +4,15 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use simrun_plugin_api::{
-    self as plugin, Capabilities, DeviceAddr, ErrorKind, Image, IndirectCall, ModuleId,
+    self as plugin, Capabilities, DeviceAddr, ErrorKind, HostAddr, Image, IndirectCall, ModuleId,
 };
 
 use super::{Loader, Module, Modules};
 use crate::devices::Active;
 use crate::registry::Sequence;
 use crate::stream::{POINTER_SIZE, Stream};
-use crate::sync::{Once, Ordering};
-use crate::{Cause, Event, Library, Operation, Result, Symbol, SymbolKind, VariableName, Work};
+use crate::{Cause, Library, Operation, Result, Symbol, SymbolKind, VariableName, Work};
+use simrun_sys::sync::{Once, Ordering};
 
 /// Each symbol that is no kernel, with the device address of what it stands for.
 type Bound<'a> = Vec<(Cow<'a, Symbol>, DeviceAddr)>;
@@ -34,7 +34,6 @@ impl Loader {
         let id = match modules.bring_up(device, sequence, &library, device_count) {
             Ok(Some((id, bound))) => {
                 self.publish(device, sequence, &bound);
-                device.events.emit(|| Event::Loaded { device: device.number, origin });
                 Ok(id)
             }
             Ok(None) => Err(Cause::NoImage {
@@ -98,7 +97,8 @@ impl Modules {
             drop(images);
             self.prepare(device, sequence, library, id)
         };
-        device.work(|| Work::Load { origin: &library.origin, image: bytes }, load).map(Some)
+        let (image, len) = (HostAddr::from_ptr(bytes.as_ptr()), bytes.len());
+        device.work(|_| Work::Load { origin: &library.origin, image, len }, load).map(Some)
     }
 
     /// Binds and constructs a loaded image, or else unloads it.

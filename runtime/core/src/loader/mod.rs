@@ -12,10 +12,10 @@ use simrun_plugin_api::{Capabilities, HostAddr, IndirectCall, KernelId, ModuleId
 
 use crate::devices::Active;
 use crate::registry::{Registry, Sequence};
-use crate::sync::{AtomicBool, AtomicU64, Mutex, Once, Ordering, RwLock};
 use crate::{
-    Cause, Error, Event, Library, MapFlags, MapItem, Operation, Result, SymbolKind, WithLock,
+    Cause, DeviceEvent, Error, Library, MapFlags, MapItem, Operation, Result, SymbolKind, WithLock,
 };
+use simrun_sys::sync::{AtomicBool, AtomicU64, Mutex, Once, Ordering, RwLock, rank};
 
 /// A library on one device.
 struct Module {
@@ -24,7 +24,7 @@ struct Module {
     /// The loaded image, or what any use of its kernels fails with.
     id: Result<ModuleId>,
     /// For each symbol, the kernel that it names, found at its first launch.
-    kernels: Vec<Once<Result<KernelId>>>,
+    kernels: Vec<Once<Result<KernelId>, { rank::KERNEL }>>,
 }
 
 #[derive(Default)]
@@ -45,8 +45,8 @@ struct Lookup {
 
 pub(crate) struct Loader {
     with_dynamic_loader: WithLock,
-    modules: Mutex<Modules>,
-    lookup: RwLock<Lookup>,
+    modules: Mutex<Modules, { rank::DEVICE }>,
+    lookup: RwLock<Lookup, { rank::REGIONS }>,
     has_functions: AtomicBool,
     /// The libraries up to this sequence have been dealt with.
     reached: AtomicU64,
@@ -64,9 +64,8 @@ impl Loader {
     fn with_modules(&self, device: Active<'_>, mut work: impl FnMut(&mut Modules)) {
         let capabilities = device.slot.info.capabilities;
         let mut locked = || work(&mut self.modules.lock());
-        // A virtual device can share the program's memory only by running in its process.
         if capabilities.contains(Capabilities::DYNAMIC_LOADER)
-            || device.unified && capabilities.contains(Capabilities::VIRTUAL)
+            || device.unified && capabilities.contains(Capabilities::DYNAMIC_LOADER_IF_UNIFIED)
         {
             (self.with_dynamic_loader)(&mut locked);
         } else {
@@ -165,7 +164,7 @@ impl Modules {
         let origin = &module.library.origin;
         let forgotten = self.forget_indirect_calls(device, module.sequence);
         match device.backend.unload(id).and(forgotten) {
-            Ok(()) => device.events.emit(|| Event::Unloaded { device: device.number, origin }),
+            Ok(()) => device.emit(|| DeviceEvent::Unloaded(origin)),
             // The device's failure has been reported, and its images went with it.
             Err(_) if device.slot.mappings.is_retired() => {}
             Err(error) => {

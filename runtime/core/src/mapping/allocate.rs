@@ -1,12 +1,12 @@
 //! Device memory for the mappings that a construct makes.
 
-use simrun_plugin_api::{Allocation, DeviceAddr, HostAddr, MemoryKind, Order};
+use std::cell::Cell;
 
-use super::entries::Key;
+use simrun_plugin_api::{Allocation, DeviceAddr, HostAddr, MemoryKind, Order, taken};
+
 use super::reserve::Reservation;
-use super::table::Table;
-use crate::devices::{Active, BATCH, Batch};
-use crate::{MappingView, Operation, Result, Site};
+use crate::devices::Batch;
+use crate::{MappingView, Operation, Result, Site, Work};
 
 /// Device memory for a copy of the host's `begin..begin + len`, as aligned as the host's object.
 pub(super) fn allocation_like(base: HostAddr, begin: HostAddr, len: usize) -> Allocation {
@@ -19,7 +19,7 @@ impl Reservation<'_> {
     #[inline]
     pub(super) fn allocate(&mut self, site: Site<'_>) -> Result<()> {
         let (device, site) = (self.device, self.table.texts.intern(site.0));
-        for keys in self.created.chunks(BATCH) {
+        for keys in self.created.chunks(device.batch_len()) {
             let mut orders = Batch::new();
             for &key in keys {
                 let mapping = &mut self.table.entries[key];
@@ -28,29 +28,37 @@ impl Reservation<'_> {
                 let (is_overwritten, address) = (mapping.is_overwritten, DeviceAddr::NULL);
                 orders.push(Order { request, is_overwritten, address });
             }
-            let offered = device.offer(keys.len(), || device.backend.allocate_many(&mut orders));
-            let bytes = || orders.iter().map(|order| order.request.size).sum();
-            let done = offered.map_err(|error| Operation::Allocate(bytes()).failed(error))?;
-            for (&key, order) in keys.iter().zip(&orders[..done]) {
+            let (table, backend) = (&*self.table, device.backend);
+            let describe = |orders: &[Order], index: usize| {
+                let MappingView { host, len, name, .. } = table.view(keys[index]);
+                let (kind, address) = (MemoryKind::Device, orders[index].address);
+                Work::Allocate { kind, len, host, name, address }
+            };
+            let met = Cell::new(0);
+            let together = |orders: &mut [Order]| {
+                let done = taken(backend.allocate_many(orders)).map_err(|error| {
+                    Operation::Allocate(orders.iter().map(|it| it.request.size).sum()).failed(error)
+                });
+                done.inspect(|done| met.set(*done))
+            };
+            let alone = |orders: &mut [Order], index: usize| {
+                let request = orders[index].request;
+                orders[index].address = backend.allocate(request).map_err(|error| {
+                    // The table does not know yet of the memory that this batch has got.
+                    let earlier: usize = orders[..index].iter().map(|it| it.request.size).sum();
+                    let MappingView { host, len, name, .. } = table.view(keys[index]);
+                    (device.allocation_failed(request, error, table.bytes_in_use() + earlier))
+                        .with_variable(name, host, len)
+                })?;
+                met.set(index + 1);
+                Ok(true)
+            };
+            let outcome = device.batch((&mut *orders, keys.len()), describe, together, alone);
+            for (&key, order) in keys.iter().zip(&orders).take(met.get()) {
                 self.table.entries[key].device = order.address;
             }
-            for (&key, order) in keys.iter().zip(&orders).skip(done) {
-                self.table.entries[key].device =
-                    allocate_alone(device, self.table, key, order.request)?;
-            }
+            outcome?;
         }
         Ok(())
     }
-}
-
-#[inline(never)]
-fn allocate_alone(
-    device: Active<'_>,
-    table: &Table,
-    key: Key,
-    request: Allocation,
-) -> Result<DeviceAddr> {
-    let MappingView { host, len, name, .. } = table.view(key);
-    (device.allocate(request, (host, name), || table.bytes_in_use()))
-        .map_err(|error| error.with_variable(name, host, len))
 }

@@ -9,7 +9,7 @@ use super::reserve::Reservation;
 use super::table::Table;
 use super::transfer::Transfers;
 use crate::stream::POINTER_SIZE;
-use crate::{Event, ItemKind, MapFlags, MapItem};
+use crate::{DeviceEvent, ItemKind, MapFlags, MapItem};
 
 /// What few mappings need, kept out of line.
 #[derive(Default)]
@@ -110,7 +110,7 @@ impl Reservation<'_> {
         }
         mapping.transit = self.ticket;
         uploads.add((holder, mapping), pointer, pointer + len, item.name);
-        self.device.events.emit(|| Event::Attached { device: self.device.number, pointer, value });
+        self.device.emit(|| DeviceEvent::Attached(pointer, value));
         if !holder_is_new {
             attachments.replaced.push((holder, pointer, before));
         }

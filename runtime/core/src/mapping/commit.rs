@@ -8,7 +8,7 @@ use super::entries::Owner;
 use super::private::private_base;
 use super::reserve::Reservation;
 use super::transfer::Transfers;
-use crate::{Event, ItemKind, MapFlags, MapItem};
+use crate::{DeviceEvent, ItemKind, MapFlags, MapItem};
 
 /// Device addresses, as a kernel takes them.
 pub(crate) type Addresses = SmallVec<[u64; 16]>;
@@ -45,14 +45,14 @@ impl Reservation<'_> {
         attachments: &mut Attachments,
     ) {
         let (device, ticket, table) = (self.device, self.ticket, &mut *self.table);
-        let (mut has_pointers, is_heard) = (false, device.events.is_wanted());
+        let (mut has_pointers, is_heard) = (false, device.events.wants(crate::Detail::Events));
         for (item, key) in items.iter().zip(self.keys.iter()) {
             has_pointers |= item.pointer.is_some();
             if !item.is_counted() {
                 continue;
             }
             let Some(key) = *key else {
-                device.events.emit(|| Event::Absent { device: device.number, item });
+                device.emit(|| DeviceEvent::Absent(item.describe()));
                 continue;
             };
             let mapping = &mut table.entries[key];
@@ -66,10 +66,7 @@ impl Reservation<'_> {
                     mapping.count += 1
                 }
                 if is_heard && !is_new {
-                    device.events.emit(|| Event::Counted {
-                        device: device.number,
-                        mapping: mapping.view(&table.texts),
-                    });
+                    device.emit(|| DeviceEvent::Counted(mapping.view(&table.texts)));
                 }
             }
             if (is_new || item.has(MapFlags::ALWAYS)) && item.has(MapFlags::TO) && item.len > 0 {
@@ -79,9 +76,7 @@ impl Reservation<'_> {
         }
         if is_heard {
             for &key in &self.created {
-                device
-                    .events
-                    .emit(|| Event::Mapped { device: device.number, mapping: table.view(key) });
+                device.emit(|| DeviceEvent::Mapped(table.view(key)));
             }
         }
         if has_pointers {

@@ -5,7 +5,7 @@ use simrun_plugin_api::DeviceAddr;
 use super::entries::{Handle, Key};
 use super::reserve::PerItem;
 use super::table::Table;
-use crate::Event;
+use crate::DeviceEvent;
 use crate::devices::Active;
 
 impl Table {
@@ -36,7 +36,7 @@ impl Table {
         key: Key,
         holders: &mut Vec<Handle>,
     ) -> DeviceAddr {
-        device.events.emit(|| Event::Unmapped { device: device.number, mapping: self.view(key) });
+        device.emit(|| DeviceEvent::Unmapped(self.view(key)));
         if self.entries[key].pointers.is_some() {
             self.release_holders_of(key, holders);
         }

@@ -8,7 +8,7 @@ use super::table::Table;
 use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
-use crate::{Cause, Construct, Error, Event, MapFlags, MapItem, Result};
+use crate::{Cause, Construct, DeviceEvent, Error, MapFlags, MapItem, Result};
 
 /// How to find the mappings that a construct leaves.
 #[derive(Clone, Copy)]
@@ -171,8 +171,7 @@ impl<'a, 'b> Leaving<'a, 'b> {
         self.ends_any |= mapping.is_unreferenced();
         self.named.push(Named { item, key: handle.key, is_lowered, count, holds, dependents });
         if is_lowered {
-            let (number, texts) = (device.number, &table.texts);
-            device.events.emit(|| Event::Counted { device: number, mapping: mapping.view(texts) });
+            device.emit(|| DeviceEvent::Counted(mapping.view(&table.texts)));
         }
     }
 
@@ -221,7 +220,7 @@ fn look_up<'a, 'b>(
             return Err(Error::from(Cause::NotPresent).with_item(item));
         }
         if found.len() == before {
-            device.events.emit(|| Event::Absent { device: device.number, item });
+            device.emit(|| DeviceEvent::Absent(item.describe()));
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::reserve::PerItem;
 use super::table::Table;
 use crate::devices::Active;
 use crate::registry::Sequence;
-use crate::{Cause, Error, Event, Result, Symbol, SymbolKind, VariableName};
+use crate::{Cause, DeviceEvent, Error, Result, Symbol, SymbolKind, VariableName};
 
 impl Table {
     /// Makes a mapping whose memory is not the runtime's.
@@ -23,7 +23,7 @@ impl Table {
         self.next_ticket();
         let name = self.texts.intern(name);
         let key = self.insert(begin, end, |bare| Mapping { owner, device: address, name, ..bare });
-        device.events.emit(|| Event::Mapped { device: device.number, mapping: self.view(key) });
+        device.emit(|| DeviceEvent::Mapped(self.view(key)));
     }
 
     /// Ends such a mapping. Adds to `unused` the memory of the pointers that it kept mapped.

@@ -34,11 +34,13 @@ pub(crate) use update::update;
 
 use self::table::Table;
 use crate::MappingView;
-use crate::sync::{AtomicBool, Condvar, Mutex, Ordering};
+use simrun_sys::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering, rank};
+
+type TableGuard<'a> = MutexGuard<'a, Table, { rank::MAPPINGS }>;
 
 #[derive(Default)]
 pub(crate) struct Mappings {
-    table: Mutex<Table>,
+    table: Mutex<Table, { rank::MAPPINGS }>,
     transit_changed: Condvar,
     /// Written under the table's lock.
     retired: AtomicBool,

@@ -5,9 +5,9 @@ use simrun_plugin_api::{DeviceAddr, HostAddr, Route, Transfer};
 use super::entries::{Key, Mapping, Ticket};
 use super::reserve::PerItem;
 use super::table::Table;
-use crate::devices::{BATCH, Batch};
+use crate::devices::Batch;
 use crate::stream::{POINTER_SIZE, Stream, gaps};
-use crate::{Result, VariableName};
+use crate::{Error, Result, VariableName};
 
 /// With this many bytes for each attached pointer, copying around them beats a staging buffer.
 const SPARSE: usize = 64 << 10;
@@ -143,21 +143,24 @@ impl<'a> Transfers<'a> {
     #[inline]
     pub(super) fn queue(&self, stream: &mut Stream<'_>, direction: Direction) -> Result<()> {
         let mut rest = self.copies.as_slice();
-        while !rest.is_empty() {
+        while let Some(first) = rest.first() {
             let mut batch = Batch::new();
-            for copy in rest.iter().take(BATCH).take_while(|it| it.patches.0 == it.patches.1) {
-                batch.push(Transfer {
-                    route: direction.route(copy.host, copy.device),
-                    len: copy.len(),
-                });
+            let candidates = rest.iter().take(stream.device.batch_len());
+            for copy in candidates.take_while(|copy| copy.patches.0 == copy.patches.1) {
+                let route = direction.route(copy.host, copy.device);
+                batch.push(Transfer { route, len: copy.len() });
             }
-            let (run, later) = rest.split_at(batch.len().max(1));
-            for copy in &run[stream.copy_many(&batch)?..] {
-                let patches = &self.patches[copy.patches.0..copy.patches.1];
-                (copy.queue(stream, direction, patches))
-                    .map_err(|error| error.with_variable(copy.name, copy.host, copy.len()))?;
+            if batch.is_empty() {
+                let patches = &self.patches[first.patches.0..first.patches.1];
+                first.queue_patched(stream, direction, patches).map_err(|it| first.explain(it))?;
+            } else {
+                stream.copy_batch(
+                    &batch,
+                    |at| rest[at].name,
+                    |at, error| rest[at].explain(error),
+                )?;
             }
-            rest = later;
+            rest = &rest[batch.len().max(1)..];
         }
         Ok(())
     }
@@ -168,8 +171,14 @@ impl Copy<'_> {
         self.end - self.host
     }
 
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        error.with_variable(self.name, self.host, self.len())
+    }
+
+    /// Queues a copy that holds attached pointers, which it must not overwrite.
     #[inline(never)]
-    fn queue(
+    fn queue_patched(
         &self,
         stream: &mut Stream<'_>,
         direction: Direction,
@@ -177,9 +186,7 @@ impl Copy<'_> {
     ) -> Result<()> {
         let (Self { host, device, name, .. }, len) = (*self, self.len());
         let route = direction.route(host, device);
-        if patches.is_empty() {
-            return stream.copy(route, len, name);
-        }
+
         let offsets = patches.iter().map(|(offset, _)| *offset);
         if len / patches.len() < SPARSE {
             return match direction {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use simrun_plugin_api::Event;
 
 use super::Mappings;
+use super::TableGuard;
 use super::entries::{Key, Ticket};
 use super::table::Table;
 use crate::devices::Active;
 use crate::stream::POINTER_SIZE;
-use crate::sync::MutexGuard;
 use crate::{Cause, ItemKind, MapItem, Operation, Result};
 
 /// A construct's ticket, with the event that follows its copies once they are all queued.
@@ -60,7 +60,7 @@ impl Mappings {
         &self,
         device: Active<'_>,
         items: &[MapItem<'_>],
-    ) -> Result<MutexGuard<'_, Table>> {
+    ) -> Result<TableGuard<'_>> {
         let mut table = self.table.lock();
         if !table.transits.is_empty() {
             table = self.settle(table, device, items)?;
@@ -71,10 +71,10 @@ impl Mappings {
     #[inline(never)]
     fn settle<'a>(
         &'a self,
-        mut table: MutexGuard<'a, Table>,
+        mut table: TableGuard<'a>,
         device: Active<'_>,
         items: &[MapItem<'_>],
-    ) -> Result<MutexGuard<'a, Table>> {
+    ) -> Result<TableGuard<'a>> {
         while let Some((ticket, event)) = table.blocking(items) {
             if let Some(event) = event {
                 drop(table);

@@ -15,7 +15,7 @@ use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
 use crate::{
-    Cause, Construct, Error, Event, ItemKind, MapFlags, MapItem, Result, Section, Selection,
+    Cause, Construct, DeviceEvent, Error, ItemKind, MapFlags, MapItem, Result, Section, Selection,
 };
 
 /// A strided section that lies in one mapping, clear of attached pointers.
@@ -170,7 +170,7 @@ impl<'a> Plan<'a> {
         }
         let keys: PerItem<_> = table.overlapping(begin, begin + len).map(|span| span.key).collect();
         if keys.is_empty() {
-            device.events.emit(|| Event::Absent { device: device.number, item });
+            device.emit(|| DeviceEvent::Absent(item.describe()));
         }
         for key in keys {
             self.uses(table, key);

@@ -58,7 +58,7 @@ impl Runtime {
             }
             (Some(source), Some(destination)) => {
                 let (from, to) = (from.on_device(), to.on_device());
-                let describe = || {
+                let describe = |_: Option<&()>| {
                     let (first, rows) = (rect.planes().next().unwrap_or_default(), rect.rows());
                     let len = rect.planes().count() * rows.count * rows.width;
                     let (from, to) = (from + first.0, to + first.1);

@@ -137,7 +137,7 @@ impl Runtime {
                 return Err(Error::invalid(format!("cannot associate {len} bytes at {host}")));
             }
             let associate = || device.slot.mappings.associate(device, host, len, address);
-            device.work(|| Work::Associate { host, address, len }, associate)
+            device.work(|_| Work::Associate { host, address, len }, associate)
         })
     }
 
@@ -145,7 +145,7 @@ impl Runtime {
     pub fn disassociate(&self, device: i64, host: HostAddr) -> RoutineResult<Option<()>> {
         self.on_device(device, |device| {
             let disassociate = || device.slot.mappings.disassociate(device, host);
-            device.work(|| Work::Disassociate { host }, disassociate)
+            device.work(|_| Work::Disassociate(host), disassociate)
         })
     }
 

@@ -8,13 +8,13 @@
 mod staging;
 
 use simrun_plugin_api::{
-    self as plugin, DeviceAddr, ErrorKind, Launch, Queue, Route, Rows, Transfer,
+    self as plugin, DeviceAddr, ErrorKind, Launch, Queue, Route, Rows, Transfer, taken,
 };
 
 use self::staging::Staged;
 pub(crate) use self::staging::{POINTER_SIZE, gaps};
 use crate::devices::Active;
-use crate::{Error, Event, Operation, Result, VariableName, Work};
+use crate::{Detail, DeviceEvent, Error, Operation, Result, VariableName, Work};
 
 pub(crate) struct Stream<'a> {
     pub(crate) device: Active<'a>,
@@ -51,58 +51,53 @@ impl<'a> Stream<'a> {
         &mut self.queue
     }
 
-    fn copied(
-        &self,
-        route: Route,
-        len: usize,
-        name: VariableName<'_>,
-        outcome: plugin::Result<()>,
-    ) -> Result<()> {
-        outcome.map_err(|error| copy_failed(route, len, error))?;
-        self.device.events.emit(|| Event::Copied { device: self.device.number, route, len, name });
-        Ok(())
-    }
-
-    /// Queues a piece of work, and waits for it if work is followed.
+    /// Waits for the copy or fill that has just been queued, if work is timed.
     #[inline]
-    fn work<'w, T>(
-        &mut self,
-        describe: impl Fn() -> Work<'w>,
-        queue: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        let device = self.device;
-        device.work(describe, || {
-            let queued = queue(self)?;
-            if device.events.follows_work() {
-                // Not `sync_backend`: the listener may still read the buffers that it would free.
-                (device.backend.sync(self.queue()))
-                    .map_err(|error| Operation::Sync.failed(error))?;
-            }
-            Ok(queued)
-        })
+    fn wait_if_timed(&mut self) -> Result<()> {
+        if !self.device.events.wants(Detail::Timing) {
+            return Ok(());
+        }
+        // Not `sync_backend`: the listener may still read the buffers that it would free.
+        self.device.backend.sync(self.queue()).map_err(|error| Operation::Sync.failed(error))
     }
 
     pub(crate) fn copy(&mut self, route: Route, len: usize, name: VariableName<'_>) -> Result<()> {
-        let rows = Rows { width: len, count: 1, from_pitch: len, to_pitch: len };
-        self.work(|| Work::Copy { route, rows, name }, |stream| stream.queue_copy(route, len, name))
+        self.copy_batch(&[Transfer { route, len }], |_| name, |_, error| error)
     }
 
-    fn queue_copy(&mut self, route: Route, len: usize, name: VariableName<'_>) -> Result<()> {
-        self.device.note_variable(name);
-        // SAFETY: see the top of this module.
-        let outcome = unsafe { self.device.backend.copy(self.queue(), route, len) };
-        self.copied(route, len, name, outcome)
-    }
-
-    /// Queues as many of these copies as the device takes at once, and returns their number.
+    /// Queues at most [`Active::batch_len`] copies. `name` gives the list item of each, and `explain`
+    /// adds to the error of the one that fails.
     #[inline]
-    pub(crate) fn copy_many(&mut self, transfers: &[Transfer]) -> Result<usize> {
+    pub(crate) fn copy_batch<'n>(
+        &mut self,
+        transfers: &[Transfer],
+        name: impl Fn(usize) -> VariableName<'n>,
+        explain: impl Fn(usize, Error) -> Error,
+    ) -> Result<()> {
         let device = self.device;
-        // SAFETY: see the top of this module.
-        let batch = || unsafe { device.backend.copy_many(self.queue(), transfers) };
-        let failed =
-            |error| copy_failed(transfers[0].route, transfers.iter().map(|it| it.len).sum(), error);
-        device.offer(transfers.len(), batch).map_err(failed)
+        let describe = |_: &Self, index: usize| {
+            Work::Copy(transfers[index].route, Rows::one(transfers[index].len), name(index))
+        };
+        let together = |stream: &mut Self| {
+            // SAFETY: see the top of this module.
+            let answer = unsafe { device.backend.copy_many(stream.queue(), transfers) };
+            let len = || transfers.iter().map(|it| it.len).sum();
+            let done =
+                taken(answer).map_err(|error| copy_failed(transfers[0].route, len(), error))?;
+            if done > 0 {
+                stream.wait_if_timed().map_err(|error| explain(0, error))?;
+            }
+            Ok(done)
+        };
+        let alone = |stream: &mut Self, index: usize| {
+            let Transfer { route, len } = transfers[index];
+            // SAFETY: see the top of this module.
+            let queued = unsafe { device.backend.copy(stream.queue(), route, len) };
+            let queued = queued.map_err(|error| copy_failed(route, len, error));
+            queued.and_then(|()| stream.wait_if_timed()).map_err(|error| explain(index, error))?;
+            Ok(true)
+        };
+        device.batch((self, transfers.len()), describe, together, alone)
     }
 
     /// Copies rows, in one operation if the device has one. False if it cannot take a peer route.
@@ -112,58 +107,64 @@ impl<'a> Stream<'a> {
         rows: Rows,
         name: VariableName<'_>,
     ) -> Result<bool> {
-        self.work(
-            || Work::Copy { route, rows, name },
-            |stream| stream.queue_rows(route, rows, name),
-        )
+        let device = self.device;
+        let copy = || match self.queue_rows(route, rows, name) {
+            Ok(()) => self.wait_if_timed(),
+            Err((len, error)) => Err(copy_failed(route, len, error)),
+        };
+        let is_to_peer = matches!(route, Route::ToPeer { .. });
+        match device.work(|_| Work::Copy(route, rows, name), copy) {
+            Err(error) if is_to_peer && error.kind() == Some(ErrorKind::Unsupported) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
-    fn queue_rows(&mut self, route: Route, rows: Rows, name: VariableName<'_>) -> Result<bool> {
+    /// A failure comes with the number of bytes that the device was asked to copy.
+    fn queue_rows(
+        &mut self,
+        route: Route,
+        rows: Rows,
+        name: VariableName<'_>,
+    ) -> Result<(), (usize, plugin::Error)> {
         let backend = self.device.backend;
         if rows.count > 1 && rows.width <= rows.from_pitch.min(rows.to_pitch) {
-            self.device.note_variable(name);
             // SAFETY: see the top of this module.
             let outcome = unsafe { backend.copy_rows(self.queue(), route, rows) };
             if let Some(outcome) = if_supported(outcome) {
-                return self.copied(route, rows.width * rows.count, name, outcome).map(|()| true);
+                return outcome.map_err(|error| (rows.bytes(), error));
             }
         }
-        for row in 0..rows.count {
+        (0..rows.count).try_for_each(|row| {
+            if rows.count > 1 {
+                self.device.note_variable(name);
+            }
             let route = route.advanced(row * rows.from_pitch, row * rows.to_pitch);
-            self.device.note_variable(name);
             // SAFETY: see the top of this module.
-            let outcome = unsafe { backend.copy(self.queue(), route, rows.width) };
-            match (route, outcome) {
-                (Route::ToPeer { .. }, Err(error)) if error.kind == ErrorKind::Unsupported => {
-                    return Ok(false);
-                }
-                (_, outcome) => self.copied(route, rows.width, name, outcome)?,
-            }
-        }
-        Ok(true)
+            unsafe { backend.copy(self.queue(), route, rows.width) }.map_err(|it| (rows.width, it))
+        })
     }
 
     pub(crate) fn fill(&mut self, address: DeviceAddr, byte: u8, len: usize) -> Result<()> {
-        self.work(|| Work::Fill { address, len }, |stream| stream.queue_fill(address, byte, len))
+        let device = self.device;
+        let fill = || self.queue_fill(address, byte, len).and_then(|()| self.wait_if_timed());
+        device.work(|_| Work::Fill { address, byte, len }, fill)
     }
 
     fn queue_fill(&mut self, address: DeviceAddr, byte: u8, len: usize) -> Result<()> {
+        /// A device with no fill gets this many bytes from the host, and then doubles them by copies.
         const SEED: usize = 256;
-        let device = self.device;
-        match if_supported(device.backend.fill(self.queue(), address, byte, len)) {
-            Some(outcome) => outcome.map_err(|error| Operation::Fill(len).failed(error))?,
-            None => {
-                let mut done = len.min(SEED);
-                self.upload_bytes(vec![byte; done], address, VariableName::default())?;
-                while done < len {
-                    let step = done.min(len - done);
-                    let route = Route::OnDevice { from: address, to: address + done };
-                    self.copy(route, step, VariableName::default())?;
-                    done += step;
-                }
-            }
+        let backend = self.device.backend;
+        if let Some(outcome) = if_supported(backend.fill(self.queue(), address, byte, len)) {
+            return outcome.map_err(|error| Operation::Fill(len).failed(error));
         }
-        device.events.emit(|| Event::Filled { device: device.number, address, byte, len });
+        let mut done = len.min(SEED);
+        self.upload_bytes(vec![byte; done], address, VariableName::default())?;
+        while done < len {
+            let step = done.min(len - done);
+            let route = Route::OnDevice { from: address, to: address + done };
+            self.copy(route, step, VariableName::default())?;
+            done += step;
+        }
         Ok(())
     }
 
@@ -185,9 +186,12 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         let outcome = self.device.backend.sync(&mut self.queue);
-        if !(self.uploads.is_empty() && self.downloads.is_empty()) {
-            self.end_staging(outcome.is_ok());
+        if outcome.is_ok() {
+            self.downloads.iter().rev().for_each(Staged::land);
         }
+        self.device.emit(|| DeviceEvent::Synced(outcome.is_ok()));
+        self.uploads.clear();
+        self.downloads.clear();
         outcome
     }
 

@@ -16,8 +16,10 @@ pub(super) struct Staged {
 }
 
 impl Staged {
-    fn land(self) {
-        for gap in gaps(self.buffer.len(), self.kept) {
+    /// Hands the bytes to the host, once they have arrived.
+    #[inline(never)]
+    pub(super) fn land(&self) {
+        for gap in gaps(self.buffer.len(), self.kept.iter().copied()) {
             let (to, bytes) = (self.host + gap.start, &self.buffer[gap]);
             // SAFETY: see the top of the parent module.
             unsafe { to.as_ptr::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -26,13 +28,6 @@ impl Staged {
 }
 
 impl Stream<'_> {
-    /// Lets go of the buffers after a sync, and hands the host its downloads if they have arrived.
-    #[inline(never)]
-    pub(super) fn end_staging(&mut self, have_arrived: bool) {
-        self.uploads.clear();
-        self.downloads.drain(..).rev().filter(|_| have_arrived).for_each(Staged::land);
-    }
-
     pub(crate) fn upload_bytes(
         &mut self,
         bytes: Vec<u8>,

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use simrun_core::*;
 use simrun_plugin_api::{Capabilities, ErrorKind, HostAddr, Requirements};
 
-use crate::fake::{FakePlugin, Machine};
-use crate::harness::*;
+use simrun_test_support::fake::*;
 
 fn unified(origin: &str) -> Library {
     let symbols = vec![symbol(SymbolKind::Kernel, MAIN)];

@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use simrun_core::*;
 use simrun_plugin_api::{self as plugin, Capabilities, ErrorKind, MemoryKind, Requirements};
 
-use crate::fake::Machine;
-use crate::harness::*;
+use simrun_test_support::fake::*;
 
 #[test]
 fn whichever_call_fails_before_a_kernel_ends_nothing_is_left_behind() {
@@ -146,7 +145,7 @@ fn out_of_memory_says_what_was_asked_and_what_is_in_use() {
 fn the_host_takes_over_from_a_virtual_device_only_after_an_injected_fault() {
     for call in ["start", "load", "allocate", "upload", "launch"] {
         for is_injected in [false, true] {
-            let machine = Machine { capabilities: Capabilities::VIRTUAL, ..machine(1) };
+            let machine = Machine { capabilities: Capabilities::NO_FALLBACK, ..machine(1) };
             let (rig, x) = (Rig::new(machine, LAZY).with_main(), words([1]));
             let error =
                 plugin::Error { is_injected, ..plugin::Error::new(ErrorKind::Failed, "no") };

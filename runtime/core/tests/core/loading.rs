@@ -3,8 +3,7 @@
 use simrun_core::*;
 use simrun_plugin_api::{Capabilities, ErrorKind, HostAddr, LaunchSize, Requirements};
 
-use crate::fake::Machine;
-use crate::harness::*;
+use simrun_test_support::fake::*;
 
 fn register_three(rig: Rig) -> Rig {
     let empty = Library::new("empty".into(), vec![b"fake"], vec![], Requirements::empty());

@@ -5,5 +5,3 @@ mod failures;
 mod loading;
 mod routines;
 mod threads;
-
-use simrun_fake::{fake, harness};

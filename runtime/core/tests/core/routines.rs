@@ -3,7 +3,7 @@
 use simrun_core::*;
 use simrun_plugin_api::{DeviceAddr, ErrorKind, HostAddr, MemoryKind};
 
-use crate::harness::*;
+use simrun_test_support::fake::*;
 
 const HOST: i64 = -1;
 
@@ -85,4 +85,20 @@ fn a_pointer_that_an_association_kept_mapped_ends_with_it() {
     assert_eq!(rig.state().0.len(), 2);
     rig.runtime.disassociate(0, host).unwrap();
     assert_eq!(rig.state(), before);
+}
+
+#[test]
+fn listening_does_not_change_what_a_device_is_asked() {
+    let calls = |detail: Option<Detail>| {
+        let rig = Rig::new(Machine { has_batches: true, ..machine(1) }, LAZY).with_main();
+        detail.inspect(|detail| rig.runtime.listen(*detail));
+        let data: Vec<_> = (0..40).map(|value| words([value, 0])).collect();
+        let items: Vec<_> = data.iter().map(|words| map(&words[..1], TOFROM)).collect();
+        rig.target(0, &items).unwrap();
+        (rig.calls(""), rig.machine.batches.lock().unwrap().clone())
+    };
+    let (unwatched, batches) = calls(None);
+    assert_eq!(batches, [32, 8].repeat(4), "allocations, uploads, downloads and frees");
+    assert_eq!(calls(Some(Detail::Events)), (unwatched, batches));
+    assert_eq!(calls(Some(Detail::Timing)).1, [1; 160]);
 }

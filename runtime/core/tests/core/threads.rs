@@ -6,8 +6,7 @@ use std::thread;
 
 use simrun_core::*;
 
-use crate::fake::Machine;
-use crate::harness::*;
+use simrun_test_support::fake::*;
 
 #[test]
 fn a_hung_call_on_one_device_blocks_neither_another_nor_registration() {

@@ -5,9 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use loom::sync::Notify;
 use simrun_core::*;
-use simrun_fake::fake::{FakePlugin, Machine};
-use simrun_fake::harness::*;
 use simrun_plugin_api::{self as plugin, ErrorKind, Requirements};
+use simrun_test_support::fake::*;
 
 use crate::{explore, spawn, watched};
 
@@ -17,7 +16,7 @@ fn growing_table() -> (Arc<Rig>, Library) {
     let second = PluginSlot { name: "second".into(), plugin: Ok(plugin) };
     let rig = Rig::beside(vec![second], machine(1), MANDATORY).with_main();
     assert_eq!(rig.runtime.device_count(), 1);
-    rig.runtime.listen(true);
+    rig.runtime.listen(simrun_core::Detail::Events);
     let kernels = vec![symbol(SymbolKind::Kernel, MAIN + 1)];
     let later = Library::new("later".into(), vec![b"fake2"], kernels, Requirements::empty());
     (watched(rig, |_| Ok(())), later)

@@ -4,9 +4,8 @@
 use std::sync::Arc;
 
 use simrun_core::*;
-use simrun_fake::fake::Machine;
-use simrun_fake::harness::*;
 use simrun_plugin_api::{Capabilities, HostAddr, LaunchSize, Requirements};
+use simrun_test_support::fake::*;
 
 use crate::{explore, spawn, watched};
 

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use loom::sync::atomic::{AtomicU32, Ordering};
 use loom::thread::{Builder, JoinHandle};
-use simrun_fake::harness::Rig;
 use simrun_plugin_api::Result;
+use simrun_test_support::fake::Rig;
 
 /// Runs a model in each order that has at most `LOOM_MAX_PREEMPTIONS`, by default 2.
 fn explore(model: impl Fn() + Copy + Send + Sync + 'static) {

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use simrun_core::*;
-use simrun_fake::fake::Machine;
-use simrun_fake::harness::*;
 use simrun_plugin_api::{self as plugin, ErrorKind};
+use simrun_test_support::fake::*;
 
 use crate::{explore, spawn, watched};
 
@@ -52,7 +51,7 @@ fn on_both_threads<T: Send + 'static>(
 fn entering_together_allocates_once_and_returns_after_the_copy() {
     on_shared_data(None, |rig, x| {
         // The second thread calls no device, so only its events let loom put it amid the copy.
-        rig.runtime.listen(true);
+        rig.runtime.listen(simrun_core::Detail::Events);
         on_both_threads(rig, &x, |rig, x| {
             let item = map(x, MapFlags::TO | MapFlags::RETURN);
             let check =
@@ -87,7 +86,7 @@ fn regions_on_the_same_data_lose_no_copy_back() {
 fn an_update_never_copies_freed_memory() {
     fn race(rig: &Arc<Rig>, x: Data, direction: MapFlags) {
         // Freeing is no call at which loom switches, so the event before it must stand in.
-        rig.runtime.listen(true);
+        rig.runtime.listen(simrun_core::Detail::Events);
         rig.enter(&[map(&*x, MapFlags::TO)]).unwrap();
         let shared = x.clone();
         let update =

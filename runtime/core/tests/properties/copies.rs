@@ -3,9 +3,8 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use simrun_core::*;
-use simrun_fake::fake::Machine;
-use simrun_fake::harness::*;
 use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
+use simrun_test_support::fake::*;
 
 const HOST: i64 = 2;
 
@@ -67,7 +66,7 @@ fn count() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(simrun_model::config(500))]
+    #![proptest_config(simrun_test_support::model::config(500))]
 
     #[test]
     fn a_rectangle_is_copied_between_any_two_places(

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use simrun_core::{Cause, MapFlags, Ran, Result};
-use simrun_fake::harness::*;
-use simrun_model::*;
 use simrun_plugin_api::{ErrorKind, MemoryKind};
+use simrun_test_support::fake::*;
+use simrun_test_support::model::*;
 
 use crate::subject::Subject;
 

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use simrun_core::{ItemKind, MapFlags, MapItem};
-use simrun_fake::fake::{Machine, UNWRITTEN};
-use simrun_fake::harness::*;
-use simrun_model::{Item, Model, Value, WORDS};
 use simrun_plugin_api::{DeviceAddr, HostAddr};
+use simrun_test_support::fake::*;
+use simrun_test_support::model::{Item, Model, Value, WORDS};
 
 pub struct Subject {
     pub rig: Rig,

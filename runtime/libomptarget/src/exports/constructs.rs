@@ -7,13 +7,12 @@ use std::ffi::c_char;
 
 use simrun_core::{Construct, Directive, Ran, Result, Runtime};
 use simrun_plugin_api::HostAddr;
+use simrun_sys::libomp::Ident;
 
 use crate::instance::runtime;
 use crate::report::{guarded, stop, stop_for};
-use crate::{findings, libomp, log, ompt, pace};
-use simrun_decode::{
-    Components, Ident, Items, KernelArguments, MapArrays, Mapper, RawItem, Selections,
-};
+use crate::{environment, findings, log, ompt, pace};
+use simrun_decode::{Components, Items, KernelArguments, MapArrays, Mapper, RawItem, Selections};
 
 /// Decodes a construct and has `perform` run it. A failure stops the program.
 ///
@@ -27,21 +26,27 @@ unsafe fn run(
     region: Option<HostAddr>,
     perform: impl FnOnce(&Runtime, &Construct<'_>) -> Result<Ran>,
 ) -> Ran {
-    let (runtime, device) = (runtime(), libomp::device_or_default(device));
+    let (runtime, device) = (runtime(), environment::device_or_default(device));
     if nowait {
         pace::note_nowait();
     }
     let mut selections = Selections::default();
     let mut items = Items::new();
     // SAFETY: the caller's promise.
-    let site = unsafe { Ident::site(at) };
+    let site = unsafe { simrun_decode::site(at) };
     // SAFETY: the caller's promise; the program answers for the memory that its clauses name.
     let outcome = unsafe {
-        (arrays.decode(count, directive, || runtime.clang_versions(), &mut selections, &mut items))
-            .map_err(|error| error.at(site))
-            .and_then(|()| {
-                ompt::observed(nowait, || perform(runtime, &Construct::new(device, site, &items)))
-            })
+        (arrays.decode(
+            count,
+            directive,
+            || simrun_decode::clang_versions(runtime),
+            &mut selections,
+            &mut items,
+        ))
+        .map_err(|error| error.at(site))
+        .and_then(|()| {
+            ompt::observed(nowait, || perform(runtime, &Construct::new(device, site, &items)))
+        })
     };
     if outcome.as_ref().map_or(true, |ran| *ran == Ran::OnDevice && directive == Directive::Target)
     {
@@ -65,7 +70,7 @@ unsafe extern "C" fn __tgt_target_kernel(
     // SAFETY: the compiler's arguments.
     guarded(|| unsafe {
         let arguments = KernelArguments::checked(arguments)
-            .unwrap_or_else(|error| stop(error.at(Ident::site(at))));
+            .unwrap_or_else(|error| stop(error.at(simrun_decode::site(at))));
         let launch = |runtime: &Runtime, construct: &Construct<'_>| {
             let construct = construct.with_convention(arguments.convention());
             runtime.target(&construct, region, arguments.size())

@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_void};
 
 use simrun_core::{Error, Location, Rect, RectSide, Result, RoutineResult};
 use simrun_plugin_api::DeviceAddr;
+use simrun_sys::libomp::{self, Dependence};
 
 use super::memory::{FAILURE, SUCCESS};
+use crate::environment;
 use crate::instance::runtime;
-use crate::libomp::{self, Dependence};
 use crate::report::{fallible, infallible};
 
 /// A checked request to copy, which holds nothing of the caller's but the two addresses.
@@ -73,9 +74,8 @@ unsafe fn defer(
     let count = count
         .ok_or_else(|| Error::invalid("the depend objects are null, or their count is negative"))?;
     // SAFETY: the caller's promise.
-    libomp::defer(unsafe { libomp::dependences_of(objects, count) }, move || {
-        infallible(routine, work)
-    });
+    let dependences = unsafe { libomp::dependences_of(objects, count) };
+    environment::needed(libomp::defer(dependences, move || infallible(routine, work)));
     Ok(())
 }
 

@@ -1,11 +1,13 @@
 //! The routines that count, name and describe devices.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use simrun_sys::print;
 
 use crate::instance::runtime;
 use crate::log;
-use crate::report::{fallible, guarded, print};
+use crate::report::{fallible, guarded};
 
 /// `omp_invalid_device` in LLVM's `omp.h`.
 const INVALID_DEVICE: c_int = -2;
@@ -49,7 +51,7 @@ extern "C" fn omp_get_uid_from_device(device: c_int) -> *const c_char {
             usize::try_from(device).ok().and_then(|n| uids.nth(n))
         };
         let Some(uid) = uid.and_then(|uid| CString::new(uid).ok()) else { return std::ptr::null() };
-        let mut given = GIVEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut given = simrun_sys::lock(&GIVEN);
         let index = given.iter().position(|known| *known == uid).unwrap_or_else(|| {
             given.push(uid);
             given.len() - 1
@@ -79,7 +81,7 @@ extern "C" fn __tgt_set_info_flag(bits: u32) {
         // First, since creating the runtime reads the environment's value.
         let runtime = runtime();
         log::set_info(bits);
-        runtime.listen(log::is_on());
+        runtime.listen(simrun_core::Detail::Events);
     });
 }
 

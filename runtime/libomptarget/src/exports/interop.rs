@@ -1,11 +1,11 @@
 //! `#pragma omp interop`. Each construct blocks, also with `nowait`, until its dependences are met
 //! and the work that the program has queued on the object's stream has finished.
 
-use simrun_decode::Ident;
 use simrun_plugin_api::Interop;
+use simrun_sys::libomp::{self, Dependence, Ident};
 
+use crate::environment;
 use crate::instance::runtime;
-use crate::libomp::{self, Dependence};
 use crate::report::{fallible, infallible};
 
 /// What an `omp_interop_t` points to.
@@ -33,11 +33,11 @@ unsafe extern "C" fn __tgt_interop_init(
     dependences: *mut Dependence,
     _nowait: i32,
 ) {
-    let device = libomp::device_or_default(device.into());
+    let device = environment::device_or_default(device.into());
     let opened = fallible("interop", None, || runtime().open_interop(device));
     // SAFETY: the compiler's arguments. The variable's old value may be anything.
     unsafe {
-        libomp::wait_for(at, thread, count, dependences);
+        environment::needed(libomp::wait_for(at, thread, count, dependences));
         object.write(opened.map(|(device, handles)| Box::new(Object { device, handles })));
     }
 }
@@ -57,7 +57,7 @@ macro_rules! after_dependences {
         ) {
             // SAFETY: the compiler's arguments.
             unsafe {
-                libomp::wait_for(at, thread, count, dependences);
+                environment::needed(libomp::wait_for(at, thread, count, dependences));
                 $action
             }
         }

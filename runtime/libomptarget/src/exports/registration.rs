@@ -4,7 +4,7 @@ use simrun_plugin_api::HostAddr;
 
 use crate::instance::{self, runtime};
 use crate::report::{guarded, stop};
-use crate::{environment, loaded_file, ompt};
+use crate::{environment, ompt};
 use simrun_decode::Descriptor;
 
 #[unsafe(no_mangle)]
@@ -12,7 +12,7 @@ unsafe extern "C" fn __tgt_register_lib(descriptor: &Descriptor) {
     guarded(|| {
         crate::findings::checker::connect();
         let key = HostAddr::from_ptr(descriptor);
-        let origin = loaded_file::containing(key.as_ptr());
+        let origin = simrun_sys::loaded::containing(key.0).map(|object| object.path());
         let origin =
             origin.map_or_else(|| format!("the code at {key}"), |path| path.display().to_string());
         // SAFETY: the compiler's descriptor lives as long as its library, which unregisters first.

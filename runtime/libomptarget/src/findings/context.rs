@@ -1,7 +1,7 @@
-//! What the mapping table and the running construct can add to a sighting.
+//! What the mapping table and the running construct can add to a raw finding.
 
 use simrun_core::{ItemKind, MapItem, MappingView, Site, VariableName};
-use simrun_findings::{Kind, Sighting, SourcePlace, Variable};
+use simrun_events::findings::{Kind, RawFinding, SourcePlace, Variable};
 use simrun_plugin_api::HostAddr;
 
 use crate::instance::runtime;
@@ -32,17 +32,16 @@ pub(crate) fn variable_of(mapping: &MappingView<'_>) -> Variable {
     Variable { name: name_of(mapping.name), bytes: mapping.len, mapped_at: place_of(mapping.site) }
 }
 
-/// Finds what the sighting's allocation holds: a mapping, or else one that `scene` has just ended.
-pub(super) fn name_variable(sighting: &mut Sighting, scene: Option<&Scene<'_>>) {
-    let Some(allocation) = sighting.allocation.clone().filter(|_| sighting.variable.is_none())
-    else {
+/// Finds what the raw finding's allocation holds: a mapping, or else one that `scene` has just ended.
+pub(super) fn name_variable(raw: &mut RawFinding, scene: Option<&Scene<'_>>) {
+    let Some(allocation) = raw.allocation.clone().filter(|_| raw.variable.is_none()) else {
         return;
     };
     let mut is_mapped = false;
     for device in 0..runtime().known_device_count() {
         runtime().visit_mappings(device as i64, |mapping| {
             if allocation.contains(&mapping.device.0) {
-                (sighting.variable, is_mapped) = (Some(variable_of(&mapping)), true);
+                (raw.variable, is_mapped) = (Some(variable_of(&mapping)), true);
             }
         });
     }
@@ -50,11 +49,11 @@ pub(super) fn name_variable(sighting: &mut Sighting, scene: Option<&Scene<'_>>) 
     let bytes = allocation.len();
     let is_pointer_to_it = |item: &&MapItem<'_>| allocation.contains(&item.base.0);
     let is_its_source = |item: &&MapItem<'_>| {
-        sighting.kind == Kind::OutOfBounds && item.kind == ItemKind::Storage && item.len == bytes
+        raw.kind == Kind::OutOfBounds && item.kind == ItemKind::Storage && item.len == bytes
     };
     let pointers: Vec<_> = scene.items.iter().filter(is_pointer_to_it).collect();
     let sources: Vec<_> = scene.items.iter().filter(is_its_source).collect();
-    sighting.variable = match (&pointers[..], &sources[..]) {
+    raw.variable = match (&pointers[..], &sources[..]) {
         ([item, ..], _) => Some(Variable { name: name_of(item.name), bytes, mapped_at: None }),
         ([], [item, others @ ..]) => Some(Variable {
             name: name_of(item.name).filter(|_| others.is_empty()),
@@ -66,12 +65,12 @@ pub(super) fn name_variable(sighting: &mut Sighting, scene: Option<&Scene<'_>>) 
 }
 
 impl Scene<'_> {
-    pub(super) fn describe(&self, sighting: &mut Sighting) {
-        sighting.device = sighting.device.or(self.device.try_into().ok());
-        sighting.construct = sighting.construct.take().or_else(|| place_of(self.site));
-        sighting.launched = self.region.and_then(|region| runtime().kernel_name(region));
-        if let (Kind::HostPointerOnDevice, Some(address)) = (sighting.kind, sighting.address) {
-            sighting.pointer_holders.extend(self.holder_of(address));
+    pub(super) fn describe(&self, raw: &mut RawFinding) {
+        raw.device = raw.device.or(self.device.try_into().ok());
+        raw.construct = raw.construct.take().or_else(|| place_of(self.site));
+        raw.launched = self.region.and_then(|region| runtime().kernel_name(region));
+        if let (Kind::HostPointerOnDevice, Some(address)) = (raw.kind, raw.address) {
+            raw.pointer_holders.extend(self.holder_of(address));
         }
     }
 

@@ -7,8 +7,10 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use simrun_events::findings::{
+    EXIT_STATUS, LeftMapping, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE,
+};
 use simrun_events::tally::{self, Count};
-use simrun_findings::{EXIT_STATUS, LeftMapping, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
 
 use super::context;
 use crate::{instance, report};

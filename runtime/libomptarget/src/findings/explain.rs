@@ -1,21 +1,21 @@
-//! Has `simrun-explain` print a sighting, and adds the finding to the report.
+//! Has `simrun-explain` print a raw finding, and adds the finding to the report.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
+use simrun_events::findings::{Frame, Key, Kind, RawFinding, Request, SourcePlace, Verdict};
 use simrun_events::tally::{self, Count};
-use simrun_findings::{Frame, Kind, Request, Sighting, SourcePlace, Verdict};
 use simrun_sys::lock;
 
-use super::{ending, witness};
-use crate::{plugins, report};
+use super::ending;
+use crate::{instance, plugins, report};
 
 const TOOL: &str = "simrun-explain";
 
-/// All that is known without debug information of where a sighting was made. A suppression can name
-/// any of it, so only a sighting that has all of it in common with another is sure to fare alike.
+/// All that is known without debug information of where a raw finding was made. A suppression can name
+/// any of it, so only a raw finding that has all of it in common with another is sure to fare alike.
 #[derive(PartialEq, Eq, Hash)]
 struct Origin {
     kind: Kind,
@@ -26,8 +26,8 @@ struct Origin {
 }
 
 impl Origin {
-    fn of(sighting: &Sighting) -> Self {
-        let Sighting { kind, stack, callers, construct, variable, other, .. } = sighting;
+    fn of(raw: &RawFinding) -> Self {
+        let RawFinding { kind, stack, callers, construct, variable, other, .. } = raw;
         let frames = stack.iter().chain(callers).chain(other.iter().flat_map(|it| &it.stack));
         Self {
             kind: *kind,
@@ -43,7 +43,7 @@ struct Seen {
     /// Whether each origin so far is a finding. A loop must not start a process each time.
     origins: HashMap<Origin, bool>,
     /// The keys of the findings that have been printed.
-    shown: Vec<String>,
+    shown: Vec<Key>,
     /// The starts of the allocations that the checker has caught a kernel writing outside of. The damage
     /// to their canaries is the same mistake.
     overrun: BTreeSet<usize>,
@@ -59,25 +59,25 @@ pub(super) fn wait_until_at_rest() {
     drop(lock(&SEEN));
 }
 
-/// Reports a sighting, unless it is a repeat. Says whether it is a finding, rather than suppressed.
-pub(crate) fn report(mut sighting: Sighting) -> bool {
-    let Sighting { stack, callers, other, .. } = &mut sighting;
+/// Reports a raw finding, unless it is a repeat. Says whether it is a finding, rather than suppressed.
+pub(crate) fn report(mut raw: RawFinding) -> bool {
+    let RawFinding { stack, callers, other, .. } = &mut raw;
     let others = other.iter_mut().flat_map(|other| &mut other.stack);
-    stack.iter_mut().chain(callers).chain(others).for_each(witness::locate);
+    stack.iter_mut().chain(callers).chain(others).for_each(locate);
 
     let mut seen = lock(&SEEN);
-    if let (Kind::OutOfBounds, Some(allocation)) = (sighting.kind, &sighting.allocation) {
-        if sighting.is_aftermath && seen.overrun.remove(&allocation.start) {
+    if let (Kind::OutOfBounds, Some(allocation)) = (raw.kind, &raw.allocation) {
+        if raw.is_aftermath && seen.overrun.remove(&allocation.start) {
             return false;
         }
-        if !sighting.is_aftermath && !sighting.fails_operation {
+        if !raw.is_aftermath && !raw.fails_operation {
             seen.overrun.insert(allocation.start);
         }
     }
-    let origin = Origin::of(&sighting);
+    let origin = Origin::of(&raw);
     let is_finding = match seen.origins.get(&origin) {
         Some(is_finding) => *is_finding,
-        None => explain(sighting, &mut seen.shown),
+        None => explain(raw, &mut seen.shown),
     };
     seen.origins.insert(origin, is_finding);
     if is_finding {
@@ -86,12 +86,27 @@ pub(crate) fn report(mut sighting: Sighting) -> bool {
     is_finding
 }
 
-fn explain(sighting: Sighting, shown: &mut Vec<String>) -> bool {
-    let summary = format!("[{}] {}", sighting.kind, sighting.message);
+/// Gives a frame the path of a file that another process can read.
+fn locate(frame: &mut Frame) {
+    // Devices load images from files in memory.
+    let runtime =
+        instance::existing().filter(|_| frame.in_image || frame.object.starts_with("/proc/"));
+    let instruction = frame.base.wrapping_add(frame.offset);
+    if let Some((base, origin)) = runtime.and_then(|runtime| runtime.image_at(instruction)) {
+        *frame = Frame { object: origin.into(), in_image: true, base, offset: instruction - base };
+    } else if frame.object.is_empty()
+        && let Some(program) = simrun_sys::loaded::find_map(Some).filter(|it| it.base == frame.base)
+    {
+        frame.object = program.path().to_string_lossy().into();
+    }
+}
+
+fn explain(raw: RawFinding, shown: &mut Vec<Key>) -> bool {
+    let summary = format!("[{}] {}", raw.kind, raw.message);
     report::flush_output();
     // It is counted before it is printed, since whoever reads it may kill this process at once.
     tally::count(Count::Findings);
-    match run(&Request { sighting, shown: shown.clone(), suppressions: ending::suppressions() }) {
+    match run(&Request { raw, shown: shown.clone(), suppressions: ending::suppressions() }) {
         Ok(Verdict::New(finding)) => {
             shown.push(finding.key());
             ending::add_to_report(|report| report.add(*finding));
@@ -105,7 +120,7 @@ fn explain(sighting: Sighting, shown: &mut Vec<String>) -> bool {
             return false;
         }
         Err(cause) => {
-            report::print("error", format_args!("{summary}\n  note: {TOOL} failed: {cause}"));
+            simrun_sys::print("error", format_args!("{summary}\n  note: {TOOL} failed: {cause}"));
             ending::add_to_report(|report| report.complete = false);
         }
     }

@@ -1,13 +1,12 @@
 //! The program's mistakes: gathered while a construct or routine runs, and reported on its return.
 //!
-//! Waiting until then lets a sighting name the construct and its variables, while a call in which
+//! Waiting until then lets a raw finding name the construct and its variables, while a call in which
 //! nothing was seen pays for one load.
 
 pub(crate) mod checker;
 mod context;
 mod ending;
 mod explain;
-pub(crate) mod witness;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,16 +15,18 @@ use std::time::Duration;
 pub(crate) use context::Scene;
 pub(crate) use ending::{count_kernel, exit_at_once, remember_files, uncount_kernel};
 use simrun_core::{Cause, Error};
-use simrun_findings::{Kind, Sighting, Sink, Trace, Urgency};
-use simrun_plugin_api::ErrorKind;
+use simrun_events::findings::{Kind, RawFinding, Stack};
+use simrun_plugin_api::abi::Receiver;
+use simrun_plugin_api::{ErrorKind, Reporter, Urgency};
 use simrun_sys::lock;
 
 use crate::report;
 
-pub(crate) const SINK: Sink = Sink(receive);
+/// Takes the findings of every plugin, and the checker's.
+pub(crate) const REPORTER: Reporter = Reporter::to::<Findings>();
 
-/// Sightings that wait, each with the thread that made it.
-static WAITING: Mutex<Vec<(libc::pthread_t, Sighting)>> = Mutex::new(Vec::new());
+/// raw findings that wait, each with the thread that made it.
+static WAITING: Mutex<Vec<(libc::pthread_t, RawFinding)>> = Mutex::new(Vec::new());
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
 
 /// Held by the thread that is reporting, so that no other ends the program in the middle of that.
@@ -68,7 +69,7 @@ pub(crate) fn start_afresh() {
 pub(crate) fn before_stop() {
     if !crate::instance::is_torn() {
         let waiting = std::mem::take(&mut *lock(&WAITING));
-        waiting.into_iter().for_each(|(_, sighting)| _ = explain::report(sighting));
+        waiting.into_iter().for_each(|(_, raw)| _ = explain::report(raw));
         explain::wait_until_at_rest();
         ending::write_ending(Vec::new());
     }
@@ -79,24 +80,26 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-unsafe extern "C" fn receive(json: *const u8, len: usize, urgency: Urgency) {
-    report::guarded(|| {
-        // SAFETY: a sink is given this many bytes.
-        let json = unsafe { std::slice::from_raw_parts(json, len) };
-        let Ok(mut sighting) = serde_json::from_slice(json) else { return };
-        if urgency == Urgency::Note {
-            return note(sighting);
-        }
-        context::name_variable(&mut sighting, None);
-        if explain::report(sighting) && urgency == Urgency::End {
-            report::end_after_crash();
-        }
-    });
+struct Findings;
+
+impl Receiver for Findings {
+    fn receive(urgency: Urgency, kind: &str, message: &str, details: &str) {
+        report::guarded(|| {
+            let mut raw = RawFinding::received(kind, message, details);
+            if urgency == Urgency::OnReturn {
+                return note(raw);
+            }
+            context::name_variable(&mut raw, None);
+            if explain::report(raw) && urgency == Urgency::Fatal {
+                report::end_after_crash();
+            }
+        });
+    }
 }
 
-fn note(sighting: Sighting) {
+fn note(raw: RawFinding) {
     let mut waiting = lock(&WAITING);
-    waiting.push((this_thread(), sighting));
+    waiting.push((this_thread(), raw));
     ANY_WAITING.store(true, Ordering::Release);
 }
 
@@ -122,24 +125,24 @@ pub(crate) fn settle(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explan
 fn report_waiting(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explanation {
     let _reporting = lock(&REPORTING);
     if let Some(cause @ Cause::InvalidFree(address)) = error.map(Error::cause) {
-        let sighting = Sighting::new(Kind::InvalidFree, cause.to_string());
-        note(Sighting { address: Some(address.0), fails_operation: true, ..sighting });
+        let raw = RawFinding::new(Kind::InvalidFree, cause.to_string());
+        note(RawFinding { address: Some(address.0), fails_operation: true, ..raw });
     }
     let mut waiting = lock(&WAITING);
     let mut ours: Vec<_> = waiting.extract_if(.., |(thread, _)| *thread == this_thread()).collect();
     ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
     drop(waiting);
-    // The checker says more of an overrun than its damage does.
-    ours.sort_by_key(|(_, sighting)| (sighting.is_aftermath, sighting.variable.is_none()));
+    // The checker says more of a mistake than the crash or the damage that it leads to.
+    ours.sort_by_key(|(_, raw)| (raw.is_aftermath, raw.fails_operation, raw.variable.is_none()));
     let mut cause = Explanation::None;
-    for (_, mut sighting) in ours {
-        sighting.callers = Trace::of_caller();
-        context::name_variable(&mut sighting, scene);
+    for (_, mut raw) in ours {
+        raw.callers = Stack::of_caller();
+        context::name_variable(&mut raw, scene);
         if let Some(scene) = scene {
-            scene.describe(&mut sighting);
+            scene.describe(&mut raw);
         }
-        let fails_operation = sighting.fails_operation;
-        let is_finding = explain::report(sighting);
+        let fails_operation = raw.fails_operation;
+        let is_finding = explain::report(raw);
         if fails_operation {
             cause =
                 cause.max(if is_finding { Explanation::Finding } else { Explanation::Suppressed });

@@ -7,9 +7,10 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use simrun_core::{Event, Work};
+use simrun_events::{DeviceEvent, UNNUMBERED, Work};
+use simrun_plugin_api::HostAddr;
 
 use super::tool;
 use crate::instance::runtime;
@@ -21,14 +22,14 @@ enum Notice {
     Finalize,
 }
 
-struct Book {
+struct Notices {
     announced: BTreeSet<u32>,
     modules: BTreeMap<(u32, String), u64>,
     last_module: u64,
     waiting: VecDeque<(u32, Notice)>,
 }
 
-static BOOK: Mutex<Book> = Mutex::new(Book {
+static NOTICES: Mutex<Notices> = Mutex::new(Notices {
     announced: BTreeSet::new(),
     modules: BTreeMap::new(),
     last_module: 0,
@@ -38,11 +39,11 @@ static BOOK: Mutex<Book> = Mutex::new(Book {
 /// The notices that wait, or whose callbacks have not returned.
 static UNDELIVERED: AtomicUsize = AtomicUsize::new(0);
 
-fn book() -> MutexGuard<'static, Book> {
-    BOOK.lock().unwrap_or_else(PoisonError::into_inner)
+fn notices() -> MutexGuard<'static, Notices> {
+    simrun_sys::lock(&NOTICES)
 }
 
-impl Book {
+impl Notices {
     fn push(&mut self, device: u32, notice: Notice) {
         UNDELIVERED.fetch_add(1, Ordering::Relaxed);
         self.waiting.push_back((device, notice));
@@ -56,37 +57,37 @@ impl Book {
     }
 }
 
-pub(super) fn note(event: &Event<'_>) {
+pub(super) fn note(device: u32, event: &DeviceEvent<'_>) {
     match *event {
-        Event::Worked { device, work: Work::Load { origin, image }, succeeded: true } => {
-            let mut book = book();
-            book.last_module += 1;
-            let (file, module) = (CString::new(origin).unwrap_or_default(), book.last_module);
-            book.modules.insert((device, origin.into()), module);
-            let (image, len) = (image.as_ptr().expose_provenance(), image.len());
-            book.push(device, Notice::Load { file, image, len, module });
+        _ if device == UNNUMBERED => {}
+        DeviceEvent::Finished(Work::Load { origin, image: HostAddr(image), len }) => {
+            let mut notices = notices();
+            notices.last_module += 1;
+            let (file, module) = (CString::new(origin).unwrap_or_default(), notices.last_module);
+            notices.modules.insert((device, origin.into()), module);
+            notices.push(device, Notice::Load { file, image, len, module });
         }
-        Event::Unloaded { device, origin } => {
-            let mut book = book();
-            if let Some(module) = book.modules.remove(&(device, origin.into())) {
-                book.push(device, Notice::Unload { module });
+        DeviceEvent::Unloaded(origin) => {
+            let mut notices = notices();
+            if let Some(module) = notices.modules.remove(&(device, origin.into())) {
+                notices.push(device, Notice::Unload { module });
             }
         }
-        Event::Working { work: Work::Start, .. } => {}
-        Event::Working { device, work: Work::Exchange { destination, .. } } => {
-            [device, destination].into_iter().for_each(|device| book().announce(device));
+        DeviceEvent::Starting(Work::Start(_)) => {}
+        DeviceEvent::Starting(Work::Exchange { destination, .. }) => {
+            [device, destination].into_iter().for_each(|device| notices().announce(device));
         }
-        Event::Worked { device, work: Work::Start, succeeded: true }
-        | Event::Working { device, .. }
-        | Event::Began { device, .. } => book().announce(device),
+        DeviceEvent::Finished(Work::Start(_))
+        | DeviceEvent::Starting(_)
+        | DeviceEvent::Began(..) => notices().announce(device),
         _ => {}
     }
 }
 
 pub(super) fn finalize_all() {
-    let mut book = book();
-    for device in std::mem::take(&mut book.announced) {
-        book.push(device, Notice::Finalize);
+    let mut notices = notices();
+    for device in std::mem::take(&mut notices.announced) {
+        notices.push(device, Notice::Finalize);
     }
 }
 
@@ -99,7 +100,7 @@ pub(super) fn catch_up() {
         return;
     }
     let alone = DELIVERY.lock();
-    for (device, notice) in std::iter::from_fn(|| book().waiting.pop_front()) {
+    for (device, notice) in std::iter::from_fn(|| notices().waiting.pop_front()) {
         deliver(device, &notice);
         UNDELIVERED.fetch_sub(1, Ordering::Release);
     }

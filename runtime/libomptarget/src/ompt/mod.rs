@@ -5,7 +5,6 @@
 //! lock, since a tool may call the OpenMP API: what happens under one is kept until the thread has
 //! let go.
 
-mod caller;
 mod devices;
 mod operations;
 mod tool;
@@ -14,11 +13,12 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
-use simrun_core::Event;
+use simrun_core::{Detail, Event};
+use simrun_sys::libomp;
 
 use self::operations::Call;
+use crate::environment;
 use crate::instance::runtime;
-use crate::libomp;
 
 const UNASKED: u8 = 0;
 const NO_TOOL: u8 = 1;
@@ -59,7 +59,7 @@ impl Entry {
         }
         is_connected().then(|| {
             // libomp crashes if it is asked for the task of a thread that it has not met.
-            libomp::introduce_thread();
+            environment::needed(libomp::thread_number());
             let call = Rc::new(Call::new(nowait));
             Self { outer: CURRENT.replace(Rc::as_ptr(&call)), _call: call }
         })
@@ -75,7 +75,7 @@ impl Drop for Entry {
 }
 
 fn tool_began() {
-    runtime().follow_work();
+    runtime().listen(Detail::Timing);
     STATE.store(CONNECTED, Ordering::Release);
 }
 
@@ -84,10 +84,10 @@ fn tool_ended() {
 }
 
 pub(crate) fn event(event: &Event<'_>) {
-    if is_connected() {
-        devices::note(event);
+    if let (true, Event::Device(device, event)) = (is_connected(), event) {
+        devices::note(*device, event);
         // SAFETY: it is null, or an `Entry` further up this thread's stack owns it.
-        unsafe { CURRENT.get().as_ref() }.inspect(|call| call.note(event));
+        unsafe { CURRENT.get().as_ref() }.inspect(|call| call.note(*device, event));
     }
 }
 

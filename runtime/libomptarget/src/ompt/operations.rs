@@ -4,11 +4,12 @@ use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use simrun_core::{Directive, Event, Work};
+use simrun_events::{DeviceEvent, Directive, Work};
 use simrun_plugin_api::Route;
+use simrun_sys::{loaded, stack};
 
+use super::devices;
 use super::tool::{self, Data, DataOperation, Endpoint};
-use super::{caller, devices};
 use crate::instance::runtime;
 
 /// What `ompt_target_t` adds for `nowait`.
@@ -50,24 +51,27 @@ impl Call {
         Self { nowait, ..Self::default() }
     }
 
-    pub(super) fn note(&self, event: &Event<'_>) {
+    pub(super) fn note(&self, device: u32, event: &DeviceEvent<'_>) {
         match *event {
-            Event::Began { device, directive, .. } => {
-                self.construct(Endpoint::Begin, device, directive);
-            }
-            Event::Ended { device, directive } => self.construct(Endpoint::End, device, directive),
-            Event::Working { device, work } if self.depth.replace(self.depth.get() + 1) == 0 => {
+            DeviceEvent::Began(directive, ..) => self.construct(Endpoint::Begin, device, directive),
+            DeviceEvent::Ended(directive) => self.construct(Endpoint::End, device, directive),
+            DeviceEvent::Starting(work) if self.depth.replace(self.depth.get() + 1) == 0 => {
                 self.work(Endpoint::Begin, device, work);
             }
-            Event::Worked { device, work, .. } if self.depth.replace(self.depth.get() - 1) == 1 => {
+            DeviceEvent::Finished(work) | DeviceEvent::Failed(work)
+                if self.depth.replace(self.depth.get() - 1) == 1 =>
+            {
                 self.work(Endpoint::End, device, work);
             }
             _ => {}
         }
     }
 
+    /// `codeptr_ra`. Unwinding finds it, so that the entry points cost nothing more without a tool.
     fn caller(&self) -> usize {
-        *self.caller.get_or_init(caller::return_address)
+        *self
+            .caller
+            .get_or_init(|| stack::first_outside(loaded::this_object()).map_or(0, |it| it.0))
     }
 
     /// Makes the callbacks that had to wait for a lock to be released.
@@ -102,7 +106,7 @@ impl Call {
     }
 
     fn work(&self, endpoint: Endpoint, device: u32, work: Work<'_>) {
-        if let Work::Kernel { size, .. } = work {
+        if let Work::Kernel(_, size) = work {
             self.catch_up();
             return self.submit(endpoint, size.teams[0]);
         }
@@ -176,9 +180,9 @@ impl Transfer {
             Work::Allocate { len, host, address, .. } => {
                 (Allocate, (None, host.0), (here, address.0), len)
             }
-            Work::Free { address } => (Delete, (here, address.0), nowhere, 0),
-            Work::Copy { route, rows, .. } => {
-                let len = rows.width * rows.count;
+            Work::Free(address) => (Delete, (here, address.0), nowhere, 0),
+            Work::Copy(route, rows, _) => {
+                let len = rows.bytes();
                 match route {
                     Route::ToDevice { from, to } => (ToDevice, (None, from.0), (here, to.0), len),
                     Route::FromDevice { from, to } => {
@@ -194,8 +198,8 @@ impl Transfer {
             Work::Associate { host, address, len } => {
                 (Associate, (None, host.0), (here, address.0), len)
             }
-            Work::Disassociate { host } => (Disassociate, (None, host.0), (here, 0), 0),
-            Work::Start | Work::Load { .. } | Work::Fill { .. } | Work::Kernel { .. } => {
+            Work::Disassociate(host) => (Disassociate, (None, host.0), (here, 0), 0),
+            Work::Start(_) | Work::Load { .. } | Work::Fill { .. } | Work::Kernel(..) => {
                 return None;
             }
         };

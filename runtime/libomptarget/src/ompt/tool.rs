@@ -5,12 +5,10 @@ use std::mem::transmute;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use crate::libomp;
-use crate::report::guarded;
+use simrun_sys::libomp::{self, ToolResult};
+pub(super) use simrun_sys::libomp::{ToolData as Data, ToolLookup as Lookup};
 
-/// `ompt_data_t`, and also `ompt_id_t`.
-pub(super) type Data = u64;
-pub(super) type Lookup = unsafe extern "C" fn(*const c_char) -> *mut c_void;
+use crate::report::guarded;
 
 /// `ompt_scope_endpoint_t`
 #[repr(C)]
@@ -32,14 +30,6 @@ pub(super) enum DataOperation {
     Disassociate = 6,
 }
 
-/// `ompt_start_tool_result_t`
-#[repr(C)]
-struct Connection {
-    initialize: unsafe extern "C" fn(Lookup, c_int, *mut Data) -> c_int,
-    finalize: extern "C" fn(*mut Data),
-    data: Data,
-}
-
 type GetCallback = unsafe extern "C" fn(c_int, &mut *mut c_void) -> c_int;
 type GetData = unsafe extern "C" fn() -> *mut Data;
 
@@ -53,7 +43,7 @@ static INQUIRIES: OnceLock<Inquiries> = OnceLock::new();
 
 /// Has libomp say if there is a tool, before this returns, and later when that tool has ended.
 pub(super) fn connect() {
-    static CONNECTION: Connection = Connection { initialize, finalize, data: 0 };
+    static CONNECTION: ToolResult = ToolResult { initialize, finalize, data: 0 };
 
     unsafe extern "C" fn initialize(lookup: Lookup, _host: c_int, _data: *mut Data) -> c_int {
         // SAFETY: libomp's lookup gives null, or a function of the type that goes with the name.
@@ -75,8 +65,7 @@ pub(super) fn connect() {
         super::tool_ended();
     }
 
-    // SAFETY: it has that layout, and libomp only reads it.
-    unsafe { libomp::connect_tool(std::ptr::from_ref(&CONNECTION).cast()) }
+    libomp::connect_tool(&CONNECTION);
 }
 
 /// The tool's words for the current task and its target task. libomp must know the thread.

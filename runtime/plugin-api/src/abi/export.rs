@@ -52,6 +52,21 @@ macro_rules! entry {
     }};
 }
 
+/// The same for a method of [`Plugin`] that answers with an `Option`.
+macro_rules! plugin_entry {
+    (|$plugin:ident $(, $name:ident: $type:ty)*| $body:expr) => {{
+        unsafe extern "C" fn call<E: Exported>($($name: $type,)* cause: TextSink) -> Status {
+            let answer = || {
+                let $plugin = E::plugin();
+                $body.ok_or(Error::unsupported())
+            };
+            // SAFETY: the table's contract.
+            unsafe { guarded(cause, answer) }
+        }
+        Some(call::<E>)
+    }};
+}
+
 /// The table for an exported plugin.
 pub const fn table<E: Exported>() -> Table {
     Table {
@@ -135,6 +150,20 @@ pub const fn table<E: Exported>() -> Table {
         note: entry!(|device, note: Note, text: Slice<u8>| {
             device.note(note, &text.text());
             Ok(())
+        }),
+        connect: plugin_entry!(|plugin, reporter: Reporter| {
+            plugin.connect(reporter);
+            Some(())
+        }),
+        image_at: plugin_entry!(|plugin, at: usize, base: &mut usize, origin: &mut Slice<u8>| {
+            plugin.image_at(at).map(|it| (*base, *origin) = (it.0, Slice::of(it.1.as_bytes())))
+        }),
+        view: plugin_entry!(|plugin,
+                             index: u32,
+                             at: DeviceAddr,
+                             len: usize,
+                             out: &mut HostAddr| {
+            plugin.view(index, at, len).map(|view| *out = view)
         }),
     }
 }

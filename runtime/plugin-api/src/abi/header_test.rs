@@ -69,7 +69,7 @@ fn layouts() -> Vec<String> {
     }
     check! {
         Capabilities, Convention, DeviceAddr, Event, Handle, HostAddr, KernelId, MemoryKind,
-        ModuleId, Note, Queue, Requirements, Route, Status, Table,
+        ModuleId, Note, Queue, Reporter, Requirements, Route, Status, Table, Urgency,
         Allocation { kind, size, align, offset },
         Global { address, size },
         IndirectCall { host, device },
@@ -150,6 +150,7 @@ fn constants() -> Vec<String> {
     }
     check!("MEMORY", MemoryKind: Device, Host, Shared);
     check!("CONVENTION", Convention: EnvironmentFirst, EnvironmentLast);
+    check!("URGENCY", Urgency: OnReturn, Now, Fatal);
     check!("NOTE", Note: Begin, End, Variable);
     check!("ERROR", ErrorKind: Failed, Unsupported, OutOfMemory, BadImage, InvalidArgument,
         KernelFault, Lost);

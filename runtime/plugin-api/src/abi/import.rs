@@ -9,7 +9,9 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use super::import_device::LoadedDevice;
 use super::text::checked;
 use super::{ENTRY_POINT, RawDeviceInfo, Slice, Table, VERSION};
-use crate::{Device, DeviceInfo, Error, Plugin, Requirements, Result};
+use crate::{
+    Device, DeviceAddr, DeviceInfo, Error, HostAddr, Plugin, Reporter, Requirements, Result,
+};
 
 /// Why a shared library cannot serve as a plugin.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -121,5 +123,28 @@ impl Plugin for LoadedPlugin {
         // SAFETY: the sink is valid during the call.
         checked(|cause| unsafe { start(index, requirements, &mut handle, cause) })?;
         Ok(Box::new(LoadedDevice { table: self.table, handle }))
+    }
+
+    fn connect(&self, reporter: Reporter) {
+        if let Some(connect) = self.table.connect {
+            // SAFETY: the sink is valid during the call, and the reporter for good.
+            _ = checked(|cause| unsafe { connect(reporter, cause) });
+        }
+    }
+
+    fn image_at(&self, instruction: usize) -> Option<(usize, &'static str)> {
+        let (image_at, mut base, mut origin) = (self.table.image_at?, 0, Slice::of(&[]));
+        // SAFETY: the sink is valid during the call, and the plugin keeps the origin for good.
+        unsafe {
+            checked(|cause| image_at(instruction, &mut base, &mut origin, cause)).ok()?;
+            Some((base, str::from_utf8(origin.items()).ok()?))
+        }
+    }
+
+    fn view(&self, index: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        let (view, mut found) = (self.table.view?, HostAddr::NULL);
+        // SAFETY: the sink is valid during the call.
+        checked(|cause| unsafe { view(index, address, len, &mut found, cause) }).ok()?;
+        Some(found)
     }
 }

@@ -11,12 +11,14 @@ pub mod export;
 mod header_test;
 pub mod import;
 mod import_device;
+mod reporter;
 #[cfg(test)]
 mod tests;
 mod text;
 
 use std::ffi::c_void;
 
+pub use reporter::{Receiver, Reporter, Urgency};
 pub use text::{Slice, TextSink};
 
 use crate::{
@@ -148,5 +150,8 @@ table! {
         allocate_many(Handle, *mut Order, usize, &mut usize, TextSink) -> Status;
         free_many(Handle, Slice<DeviceAddr>, &mut usize, TextSink) -> Status;
         copy_many(Handle, &mut Queue, Slice<Transfer>, &mut usize, TextSink) -> Status;
+        connect(Reporter, TextSink) -> Status;
+        image_at(usize, &mut usize, &mut Slice<u8>, TextSink) -> Status;
+        view(u32, DeviceAddr, usize, &mut HostAddr, TextSink) -> Status;
     }
 }

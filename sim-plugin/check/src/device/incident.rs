@@ -3,7 +3,7 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
-use simrun_findings::{Frame, Kind, Trace};
+use simrun_events::findings::{Frame, Kind, Stack};
 
 use crate::board::{self, Space};
 use crate::{Access, lock, seen};
@@ -17,7 +17,7 @@ const READY: usize = 2;
 pub struct Incident {
     stage: AtomicUsize,
     details: UnsafeCell<Details>,
-    trace: UnsafeCell<Trace>,
+    trace: UnsafeCell<Stack>,
 }
 
 /// Plain numbers, since another process wrote them.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub use incident::{Incident, Taken};
-use simrun_findings::Kind;
+use simrun_events::findings::Kind;
 
 use crate::Access;
 use crate::board::{self, Board, Piece, Space};

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use simrun_findings::Trace;
+use simrun_events::findings::Stack;
 
 use crate::order::{self, Strand};
 use crate::thread;
@@ -18,7 +18,7 @@ fn is_programs(caller: usize) -> bool {
     let slot = &KNOWN[caller % KNOWN.len()];
     let mut known = slot.load(Relaxed);
     if known >> 1 != caller {
-        let frames = Trace::of_instruction(caller);
+        let frames = Stack::of_instruction(caller);
         let is_runtime =
             frames.iter().any(|it| RUNTIMES.iter().any(|name| it.object.contains(name)));
         known = caller << 1 | usize::from(!is_runtime);

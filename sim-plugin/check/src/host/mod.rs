@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
-use simrun_findings::Kind;
+use simrun_events::findings::Kind;
 
 use crate::order::{self, Strand};
 use crate::pair::{Pair, is_poison, table};
 use crate::state::{self, DEVICE_NEWER, HOST_UNDEFINED};
 use crate::thread::{self, Thread};
-use crate::{Access, SINK, seen, wording};
+use crate::{Access, RUNTIME, Urgency, seen, wording};
 
 /// The pairs that some instructions touched last.
 #[derive(Default)]
@@ -190,7 +190,9 @@ fn is_undefined(pair: &Pair, access: Access) -> bool {
 #[cold]
 fn report_if(kind: Kind, pair: &Pair, access: Access, mut is_real: impl FnMut() -> bool) {
     let mistake = seen::Mistake::new(access.caller, kind, pair.host.start);
-    if let Some(sink) = SINK.get().filter(|_| seen::is_new(mistake, &mut is_real)) {
-        thread::keeping_errno(|| sink.report(&wording::on_host(kind, pair, access)));
+    if RUNTIME.get().is_some() && seen::is_new(mistake, &mut is_real) {
+        thread::keeping_errno(|| {
+            crate::report(&wording::on_host(kind, pair, access), Urgency::Now)
+        });
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use simrun_findings::SourcePlace;
-use simrun_findings::checker::Directive;
+use simrun_events::Directive;
+use simrun_events::findings::SourcePlace;
 
 use super::memory::space_of;
 use crate::device::Incident;
@@ -12,7 +12,7 @@ use crate::host::heap;
 use crate::order::{self, Strand};
 use crate::pair::table;
 use crate::race::{Actor, Role, Run, Touch, Turn};
-use crate::{SINK, wording};
+use crate::{Urgency, report, wording};
 
 pub struct Construct {
     device: u32,
@@ -57,16 +57,10 @@ impl Construct {
             |object: &Range<usize>| bytes.start < object.start || bytes.end > object.end;
         // A section that is only removed may be as long as it likes.
         let matters = to || from || self.directive != Directive::ExitData;
-        if let Some((object, sink)) = object.filter(|it| matters && is_exceeded(it)).zip(SINK.get())
-        {
+        if let Some(object) = object.filter(|it| matters && is_exceeded(it)) {
             // A copy back would overwrite whatever follows the object.
-            sink.end_with(&wording::longer_than_object(
-                &bytes,
-                &object,
-                name,
-                &self.site,
-                self.device,
-            ));
+            let raw = wording::longer_than_object(&bytes, &object, name, &self.site, self.device);
+            report(&raw, Urgency::Fatal);
         }
         if if self.directive == Directive::ExitData { from } else { to } {
             self.copied.push(bytes);
@@ -128,7 +122,7 @@ impl Construct {
         }
         let incidents = space_of(self.device).map(Incident::take_all).unwrap_or_default();
         for incident in incidents {
-            SINK.get().inspect(|sink| sink.note(&wording::in_kernel(self.device, incident)));
+            report(&wording::in_kernel(self.device, incident), Urgency::OnReturn);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use simrun_findings::checker::{Directive, End};
+use simrun_events::Directive;
 
 use super::Construct;
 use super::memory::{allocation_near, space_of};
@@ -12,6 +12,23 @@ use crate::pair::{Pair, table};
 use crate::race::{Role, Run};
 use crate::state::{DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE, UNDEFINED, WRITTEN};
 use crate::{device, host};
+
+/// One end of a copy.
+#[derive(Clone, Copy, Debug)]
+pub enum End {
+    Host(usize),
+    /// An address on the device with this number.
+    Device(u32, usize),
+}
+
+impl End {
+    pub fn advanced(self, bytes: usize) -> Self {
+        match self {
+            Self::Host(at) => Self::Host(at + bytes),
+            Self::Device(device, at) => Self::Device(device, at + bytes),
+        }
+    }
+}
 
 /// A copy, or a fill if it comes from nowhere. Outside a construct, it is a routine's.
 pub fn copy(

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use simrun_findings::{POISON, SourcePlace, Variable};
+use simrun_events::findings::{POISON, SourcePlace, Variable};
 
 use crate::board::Space;
 use crate::pair::{OnDevice, Pair, is_poison, table};

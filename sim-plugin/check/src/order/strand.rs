@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{IS_TRACING, NOWAIT_TASKS, Task, World, is_known, is_tracing, world};
 use crate::race::{Actor, Footprint, Race, Recorder, Role, Touch};
-use crate::{Access, SINK, race, thread};
+use crate::{Access, race, thread};
 
 /// The most chains: so many that the host's tasks can start, and so many in all.
 const HOST_CHAINS: usize = 256;
@@ -46,7 +46,7 @@ impl Strand {
             self.look_around(&mut world);
             drop(world);
             for race in self.races.drain(..).filter(|_| is_known()) {
-                SINK.get().inspect(|sink| sink.report(&race::describe(race)));
+                crate::report(&race::describe(race), crate::Urgency::Now);
             }
             outcome
         })

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use simrun_findings::POISON;
+use simrun_events::findings::POISON;
 
 /// Copies host bytes that may not be there: `map(alloc:)` promises nothing about them.
 pub fn read_host(address: usize, buffer: &mut [u8]) -> Option<&[u8]> {

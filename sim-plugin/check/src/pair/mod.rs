@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 
 use fingerprints::Fingerprints;
 pub use memory::{is_poison, read_host};
-use simrun_findings::Variable;
+use simrun_events::findings::Variable;
 
 use crate::board::Space;
 use crate::state::{self, DEVICE_NEWER, HOST_UNDEFINED, HOST_WROTE};

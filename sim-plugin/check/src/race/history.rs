@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use simrun_findings::SourcePlace;
+use simrun_events::findings::SourcePlace;
 
 use super::{Actor, Role, Touch};
 use crate::order::{Clock, Stamp};

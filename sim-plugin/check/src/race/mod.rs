@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub use history::{Footprint, History, Race};
 pub use recorder::Recorder;
 pub use run::Run;
-use simrun_findings::{SourcePlace, Variable};
+use simrun_events::findings::{SourcePlace, Variable};
 pub use turn::Turn;
 pub use wording::describe;
 

@@ -1,11 +1,11 @@
 //! A race, in words.
 
-use simrun_findings::{Frame, Kind, Other, Sighting, SourcePlace, Trace};
+use simrun_events::findings::{Frame, Kind, Other, RawFinding, SourcePlace, Stack};
 
 use super::{Actor, Race, Role, Touch};
 use crate::wording::names;
 
-pub fn describe(race: Race) -> Sighting {
+pub fn describe(race: Race) -> RawFinding {
     let Race(mut parties) = race;
     // The same party comes first whichever ran first: the host, or else a statement that reads.
     parties.sort_by_key(|(actor, touch)| {
@@ -35,14 +35,14 @@ pub fn describe(race: Race) -> Sighting {
         stack: stack(&other_touch),
         construct: site(&other_actor),
     };
-    Sighting {
+    RawFinding {
         stack: stack(&touch),
         construct: site(&actor),
         device: device(&actor).or(device(&other_actor)),
         variable,
         other: Some(other),
         help: Some(help.into()),
-        ..Sighting::new(Kind::Race, message)
+        ..RawFinding::new(Kind::Race, message)
     }
 }
 
@@ -75,7 +75,7 @@ fn device(actor: &Actor) -> Option<u32> {
 fn stack(touch: &Touch) -> Vec<Frame> {
     let instruction = touch.run.caller.wrapping_sub(1);
     match touch.role {
-        Role::Host => Trace::of_instruction(instruction),
+        Role::Host => Stack::of_instruction(instruction),
         Role::Kernel => vec![Frame::in_some_image(instruction)],
         _ => vec![],
     }

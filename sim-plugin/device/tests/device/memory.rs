@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use simrun_plugin_api::ErrorKind::{InvalidArgument, KernelFault, OutOfMemory};
 use simrun_plugin_api::*;
-use simrun_sim_config::{Config, DeviceConfig};
+use simrun_scenario::config::{Config, DeviceConfig};
 
 use crate::rig::*;
 

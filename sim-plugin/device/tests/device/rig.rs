@@ -4,7 +4,7 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use simrun_plugin_api::*;
-use simrun_sim_config::{Config, Isolation};
+use simrun_scenario::config::{Config, Isolation};
 
 use crate::images;
 

@@ -1,7 +1,8 @@
 use std::time::{Duration, Instant};
 
 use simrun_plugin_api::*;
-use simrun_sim_config::{Config, DeviceConfig, Effect, Fault, MAX_DEVICES, Op};
+use simrun_scenario::config::{Config, DeviceConfig, Effect, Fault, MAX_DEVICES, Op};
+use simrun_sim_faults::Layer;
 
 use crate::images::image;
 use crate::rig::*;
@@ -25,7 +26,8 @@ fn faults_strike_the_device_that_they_name() {
         Fault::new(Op::Init, Effect::Delay(delay)),
         Fault { device: Some(1), ..Fault::new(Op::Init, Effect::Fail) },
     ];
-    let (sim, start) = (plugin(Config { faults, ..Config::default() }), Instant::now());
+    let layer = Layer::if_needed(Config { faults, ..Config::default() }, |_| ()).unwrap().unwrap();
+    let (sim, start) = (layer.wrap("sim", plugin(Config::default())), Instant::now());
     assert_fails(sim.start(1, Requirements::empty()), ErrorKind::Failed, &["injected", "init"]);
     assert!(start.elapsed() >= delay);
     Rig::start(&sim, 0);

@@ -53,7 +53,7 @@ fn free(device: &dyn Device, Block { at, size, byte }: Block) {
 }
 
 proptest! {
-    #![proptest_config(simrun_model::config(40))]
+    #![proptest_config(simrun_test_support::model::config(40))]
 
     #[test]
     fn blocks_are_aligned_apart_and_granted_while_they_fit(

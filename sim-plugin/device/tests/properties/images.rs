@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use simrun_core::*;
-use simrun_fake::harness::{MANDATORY, Rig, construct, machine, map, words};
 use simrun_plugin_api::{HostAddr, LaunchSize, Requirements};
+use simrun_test_support::fake::{MANDATORY, Rig, construct, machine, map, words};
 
 use crate::{isolation, plugin};
 
@@ -107,7 +107,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
-    #![proptest_config(simrun_model::config(40))]
+    #![proptest_config(simrun_test_support::model::config(40))]
 
     #[test]
     fn each_kernel_reaches_the_images_registered_before_it_on_its_own_device(

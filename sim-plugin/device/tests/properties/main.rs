@@ -5,7 +5,7 @@ mod images;
 
 use proptest::prelude::*;
 use simrun_plugin_api::Plugin;
-use simrun_sim_config::{Config, DeviceConfig, Isolation};
+use simrun_scenario::config::{Config, DeviceConfig, Isolation};
 
 const CAPACITY: usize = 8 << 20;
 

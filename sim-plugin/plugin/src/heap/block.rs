@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use simrun_findings::POISON;
+use simrun_events::findings::POISON;
 use simrun_plugin_api::Allocation;
 
 use super::Space;

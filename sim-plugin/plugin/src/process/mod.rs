@@ -11,14 +11,14 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use simrun_findings::Sighting;
+use simrun_events::findings::RawFinding;
 use simrun_plugin_api::{Error, ErrorKind, Result};
 use simrun_sim_channel::{Channel, Client, Command, LastWords, outcome_of};
 use simrun_sim_executor::crash::Cause;
 use simrun_sim_executor::{Reply, Request};
 
 use crate::memory::Memory;
-use crate::{cannot, lock, witness};
+use crate::{cannot, findings, lock};
 use ending::{Ending, Life};
 use monitor::Plan;
 use output::Output;
@@ -126,7 +126,7 @@ impl DeviceProcess {
                 });
             if is_crash {
                 let stack = channel.last_stack().frames();
-                witness::note_cause(|| Sighting { stack, ..witness::crash(&cause, access) });
+                findings::note_cause(|| RawFinding { stack, ..findings::crash(&cause, access) });
             }
             access.map(|(.., place)| format!("{cause}, which is {place}")).unwrap_or(cause)
         });

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use simrun_scenario::config::{Recording, Schedule};
 use simrun_scenario::{Code, Error, Output, Program, Scenario};
-use simrun_sim_config::{Recording, Schedule};
 
 use super::build;
 use super::judge::Verdict;

@@ -1,12 +1,14 @@
 //! Expected events beside those of a run.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use simrun_events::{Direction, Directive, Event};
+use simrun_events::{DeviceEvent, Directive, Event, VariableName, Work};
+use simrun_plugin_api::Route;
+use simrun_scenario::config::Subject;
 use simrun_scenario::{EventKind, Expect, Pattern};
-use simrun_sim_config::Subject;
 
 use super::judge::Check;
 use crate::observed::Observed;
@@ -22,7 +24,9 @@ struct Seen<'a> {
     kind: EventKind,
     /// The position of its device's table, which an eager start can part from its number.
     device: Option<u32>,
+    /// What it is about, but for its variable.
     subject: Subject<'a>,
+    variable: Cow<'a, str>,
 }
 
 pub fn checks(expect: &Expect, observed: &Observed) -> Result<Vec<Check>> {
@@ -34,12 +38,16 @@ pub fn checks(expect: &Expect, observed: &Observed) -> Result<Vec<Check>> {
         let mut positions = HashMap::new();
         for record in records {
             let record = record?;
-            match record.what {
-                Event::Numbered { device, index, .. } => _ = positions.insert(device, index),
-                Event::Began { site: "", .. } => has_names = false,
+            match &record.event {
+                Event::Device(device, DeviceEvent::Numbered(name)) => {
+                    positions.insert(*device, name.index);
+                }
+                Event::Device(_, DeviceEvent::Began(_, site, _)) => {
+                    has_names &= site.place().is_some()
+                }
                 _ => {}
             }
-            seen.extend(Seen::of(record.time, record.what, &positions));
+            seen.extend(Seen::of(record.time, record.event, &positions));
         }
     }
     seen.sort_by_key(|event| event.time);
@@ -102,60 +110,73 @@ fn describe_times(times: &RangeInclusive<u64>) -> String {
 
 impl<'a> Seen<'a> {
     fn of(time: u64, event: Event<'a>, positions: &HashMap<u32, u32>) -> Option<Self> {
-        use EventKind::*;
-        let none = Subject::default();
-        let data = |variable, len: usize| Subject { variable, size: len as u64, ..none };
-        let of_image = |image| Subject { image, ..none };
-        let at = |device| positions.get(&device).copied();
-        let (kind, device, subject) = match event {
-            Event::Registered { origin } => (Register, None, of_image(origin)),
-            Event::Unregistered { origin } => (Unregister, None, of_image(origin)),
-            Event::Started { index, .. } => (Init, Some(index), none),
-            Event::Loaded { device, origin } => (Load, at(device), of_image(origin)),
-            Event::Unloaded { device, origin } => (Unload, at(device), of_image(origin)),
-            Event::Began { device, directive, .. } => {
-                let kind = match directive {
-                    Directive::Target => Target,
-                    Directive::EnterData => EnterData,
-                    Directive::ExitData => ExitData,
-                    Directive::Update => Update,
-                };
-                (kind, at(device), none)
+        let of_image = |kind, image| Self::new(kind, Subject { image, ..Subject::default() });
+        let seen = match event {
+            Event::Registered { origin, .. } => of_image(EventKind::Register, origin),
+            Event::Unregistered { origin } => of_image(EventKind::Unregister, origin),
+            Event::Device(_, DeviceEvent::Finished(Work::Start(name))) => {
+                Self { device: Some(name.index), ..Self::new(EventKind::Init, Subject::default()) }
             }
-            Event::Mapped { device, mapping, variable } => {
-                (Map, at(device), data(variable, mapping.len))
-            }
-            Event::Unmapped { device, mapping, variable } => {
-                (Unmap, at(device), data(variable, mapping.len))
-            }
-            Event::Allocated { device, len, .. } => (Alloc, at(device), data("", len)),
-            Event::Freed { device, .. } => (Free, at(device), none),
-            Event::Copied { device, direction, len, variable, .. } => {
-                let kind = match direction {
-                    Direction::ToDevice => ToDevice,
-                    Direction::FromDevice => FromDevice,
-                    Direction::OnDevice | Direction::ToPeer(_) => DeviceToDevice,
-                };
-                (kind, at(device), data(variable, len))
-            }
-            Event::Filled { device, len, .. } => (Fill, at(device), data("", len)),
-            Event::Launched { device, kernel, .. } => {
-                (Launch, at(device), Subject { kernel, ..none })
+            Event::Device(number, event) => {
+                Self { device: positions.get(&number).copied(), ..Self::on_device(event)? }
             }
             _ => return None,
         };
-        Some(Self { time, kind, device, subject })
+        Some(Self { time, ..seen })
+    }
+
+    fn new(kind: EventKind, subject: Subject<'a>) -> Self {
+        Self { time: 0, kind, device: None, subject, variable: "".into() }
+    }
+
+    fn on_device(event: DeviceEvent<'a>) -> Option<Self> {
+        use DeviceEvent::*;
+        use EventKind::*;
+        let (none, unnamed) = (Subject::default(), VariableName::default());
+        let data = |kind, name: VariableName<'a>, len: usize| Self {
+            variable: name.expression().unwrap_or_default(),
+            ..Self::new(kind, Subject { size: len as u64, ..none })
+        };
+        Some(match event {
+            Finished(Work::Load { origin, .. }) => {
+                Self::new(Load, Subject { image: origin, ..none })
+            }
+            Unloaded(image) => Self::new(Unload, Subject { image, ..none }),
+            Began(Directive::Target, ..) => Self::new(Target, none),
+            Began(Directive::EnterData, ..) => Self::new(EnterData, none),
+            Began(Directive::ExitData, ..) => Self::new(ExitData, none),
+            Began(Directive::Update, ..) => Self::new(Update, none),
+            Mapped(mapping) => data(Map, mapping.name, mapping.len),
+            Unmapped(mapping) => data(Unmap, mapping.name, mapping.len),
+            Finished(Work::Allocate { len, .. }) => data(Alloc, unnamed, len),
+            Finished(Work::Free(_)) => Self::new(Free, none),
+            Finished(Work::Copy(route, rows, name)) => {
+                let kind = match route {
+                    Route::ToDevice { .. } => ToDevice,
+                    Route::FromDevice { .. } => FromDevice,
+                    Route::OnDevice { .. } | Route::ToPeer { .. } => DeviceToDevice,
+                };
+                data(kind, name, rows.bytes())
+            }
+            Finished(Work::Fill { len, .. }) => data(Fill, unnamed, len),
+            Starting(Work::Kernel(kernel, _)) => Self::new(Launch, Subject { kernel, ..none }),
+            _ => return None,
+        })
+    }
+
+    fn subject(&self) -> Subject<'_> {
+        Subject { variable: &self.variable, ..self.subject }
     }
 
     fn is(&self, pattern: &Pattern) -> bool {
         pattern.kind.includes(self.kind)
             && pattern.device.is_none_or(|device| Some(device) == self.device)
-            && pattern.filter.admits(&self.subject)
+            && pattern.filter.admits(&self.subject())
     }
 
     fn describe(&self) -> String {
-        let Self { kind, device, subject, .. } = self;
-        let filter = simrun_sim_config::Filter {
+        let (Self { kind, device, .. }, subject) = (self, self.subject());
+        let filter = simrun_scenario::config::Filter {
             min_size: Some(subject.size).filter(|size| *size > 0),
             variable: Some(subject.name().to_owned()).filter(|name| !name.is_empty()),
             ..Default::default()

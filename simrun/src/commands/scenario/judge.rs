@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use simrun_events::findings::{EXIT_STATUS, Finding};
 use simrun_events::tally::Count;
-use simrun_findings::{EXIT_STATUS, Finding};
+use simrun_scenario::config::{Effect, Fault};
 use simrun_scenario::{Exit, describe_fault};
-use simrun_sim_config::{Effect, Fault};
 
 use super::case::Case;
 use super::events;
@@ -79,8 +79,11 @@ impl Verdict {
             let actual = observed.departure(recording)?;
             checks.push(Check { expected: "the run follows its recording".into(), actual });
         }
-        let has_met_device = outcome.has(Count::DeviceUsers) || !strikes.is_empty();
-        Ok(Self { remark: (!has_met_device).then_some(NO_DEVICE), run: outcome.finished, checks })
+        let has_met_device =
+            outcome.has(Count::DeviceUsers) || outcome.has(Count::Stops) || !strikes.is_empty();
+        let mut verdict = Self { remark: None, run: outcome.finished, checks };
+        verdict.remark = (verdict.holds() && !has_met_device).then_some(NO_DEVICE);
+        Ok(verdict)
     }
 
     pub fn holds(&self) -> bool {

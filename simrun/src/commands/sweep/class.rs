@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use anstyle::Style;
 use anyhow::Result;
+use simrun_events::DeviceEvent::{Began, Counted, Ended, Finished, Mapped, Unmapped};
 use simrun_events::tally::Count;
-use simrun_events::{Directive, Event};
+use simrun_events::{Directive, Event, Work};
 
 use crate::observed::Observed;
 use crate::run::{Outcome, Verdict};
@@ -70,23 +71,20 @@ pub fn leaked_bytes(observed: &Observed) -> Result<usize> {
         for record in records {
             let record = record?;
             let directive = constructs.get(&record.thread).copied();
-            has_exited = matches!(record.what, Event::Unregistered { .. });
-            match record.what {
-                Event::Began { directive, .. } => _ = constructs.insert(record.thread, directive),
-                Event::Ended { .. } => _ = constructs.remove(&record.thread),
-                Event::Allocated { device, address, len, .. } if directive.is_some() => {
+            has_exited = matches!(record.event, Event::Unregistered { .. });
+            let Event::Device(device, event) = record.event else { continue };
+            match event {
+                Began(directive, ..) => _ = constructs.insert(record.thread, directive),
+                Ended(_) => _ = constructs.remove(&record.thread),
+                Finished(Work::Allocate { address, len, .. }) if directive.is_some() => {
                     blocks.insert((device, address), len);
                 }
-                Event::Freed { device, address } => _ = blocks.remove(&(device, address)),
+                Finished(Work::Free(address)) => _ = blocks.remove(&(device, address)),
                 // An entry can also raise the count of a mapping that a running region has made.
-                Event::Mapped { device, mapping, .. } | Event::Counted { device, mapping, .. }
-                    if directive == Some(Directive::EnterData) =>
-                {
+                Mapped(mapping) | Counted(mapping) if directive == Some(Directive::EnterData) => {
                     programs.insert((device, mapping.device));
                 }
-                Event::Unmapped { device, mapping, .. } => {
-                    _ = programs.remove(&(device, mapping.device))
-                }
+                Unmapped(mapping) => _ = programs.remove(&(device, mapping.device)),
                 _ => {}
             }
         }
@@ -100,30 +98,32 @@ pub fn leaked_bytes(observed: &Observed) -> Result<usize> {
 
 #[cfg(test)]
 mod tests {
-    use simrun_events::{EVENTS, Mapping, MemoryKind, Writer};
+    use simrun_events::{DeviceEvent, Mapping, Writer};
+    use simrun_plugin_api::{DeviceAddr, MemoryKind};
 
     use super::*;
 
     #[test]
     fn only_what_a_construct_leaves_and_the_program_cannot_release_is_a_leak() {
-        let device = 0;
-        let allocated =
-            |address, len| Event::Allocated { device, kind: MemoryKind::Device, address, len };
-        let mapped = |address| {
-            let mapping = Mapping { host: 0, device: address, len: 0, count: Some(1) };
-            Event::Mapped { device, mapping, variable: "" }
+        let allocated = |address, len| {
+            let (kind, address, (host, name)) =
+                (MemoryKind::Device, DeviceAddr(address), Default::default());
+            Finished(Work::Allocate { kind, len, host, name, address })
         };
+        let mapped =
+            |address| Mapped(Mapping { device: DeviceAddr(address), ..Mapping::default() });
         let folder = tempfile::tempdir().unwrap();
-        let writer = Writer::new(folder.path(), EVENTS);
-        let construct = |directive, events: &[Event<'_>]| {
-            writer.write(&Event::Began { device, directive, site: "" });
-            events.iter().for_each(|event| writer.write(event));
-            writer.write(&Event::Ended { device, directive });
+        let writer = Writer::new(folder.path());
+        let write = |event: DeviceEvent<'_>| writer.write(&Event::Device(0, event));
+        let construct = |directive, events: &[DeviceEvent<'_>]| {
+            write(Began(directive, Default::default(), Vec::new()));
+            events.iter().cloned().for_each(write);
+            write(Ended(directive));
         };
-        writer.write(&allocated(1, 1));
+        write(allocated(1, 1));
         construct(Directive::EnterData, &[allocated(2, 10), mapped(2), allocated(3, 100)]);
         construct(Directive::Target, &[allocated(4, 1000), mapped(4)]);
-        construct(Directive::Target, &[allocated(5, 10_000), Event::Freed { device, address: 5 }]);
+        construct(Directive::Target, &[allocated(5, 10_000), Finished(Work::Free(DeviceAddr(5)))]);
 
         let leaked = || leaked_bytes(&Observed::read(folder.path()).unwrap()).unwrap();
         assert_eq!(leaked(), 0, "a program that is stopped frees nothing");

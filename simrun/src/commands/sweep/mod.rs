@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anstream::{print, println};
 use anyhow::{Result, bail, ensure};
 use simrun_events::tally::Count;
+use simrun_scenario::config::{Config, Fault, Op, When};
 use simrun_scenario::describe_fault;
-use simrun_sim_config::{Config, Fault, Op, When};
 
 use super::trial::{self, Attempt, Trial};
 use crate::parallel;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use simrun_sim_config::journal::Entry;
-use simrun_sim_config::{Effect, Fault, Op, When};
+use simrun_events::Event;
+use simrun_scenario::config::{Effect, Fault, Op, When};
 
 use crate::observed::Observed;
 
@@ -20,8 +20,8 @@ impl Plan {
     /// Calls share a site if they have the same rank, device, operation, source line and name.
     pub fn of(census: &Observed, per_site: NonZeroUsize) -> Result<Self> {
         let (mut sites, mut operations) = (HashMap::<_, Vec<u64>>::new(), 0);
-        for entry in census.entries() {
-            if let (rank, Entry::Called(call)) = entry? {
+        for event in census.events() {
+            if let (rank, Event::Called(call)) = event? {
                 let site = (rank, call.device, call.op, call.site, call.subject.name());
                 sites.entry(site).or_default().push(call.nth);
                 operations += 1;

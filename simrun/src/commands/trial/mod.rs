@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
-use simrun_findings::SUPPRESS_VARIABLE;
+use simrun_events::findings::SUPPRESS_VARIABLE;
 use simrun_scenario::Draft;
-use simrun_sim_config::Config;
+use simrun_scenario::config::Config;
 
 use super::options::{Shard, parse_timeout};
 use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, PLUGINS_VARIABLE, Variables};
@@ -133,7 +133,7 @@ impl<'a> Trial<'a> {
         let mut command = Command::new(&self.options.command[0]);
         command.args(&self.options.command[1..]).envs(env);
         let mut variables = self.variables.clone();
-        variables.insert(simrun_sim_config::VARIABLE.into(), sim.to_json().into());
+        variables.insert(simrun_scenario::config::VARIABLE.into(), sim.to_json().into());
         let mut run = Run::new(command, &variables)?.with_events()?;
         let stdout = run.folder()?.join("stdout");
         let file =

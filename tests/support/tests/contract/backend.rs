@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use simrun_cuda_stand_in::compile::{cubin, ptx};
-use simrun_sim_config::{Config, DeviceConfig, Feature, Isolation, Link, Schedule};
+use simrun_scenario::config::{Config, DeviceConfig, Feature, Isolation, Link, Schedule};
 use simrun_test_support::build;
 use simrun_test_support::hsa::amd_code_object;
 
@@ -72,13 +72,13 @@ pub const BACKENDS: &[Backend] = &[
     },
     Backend {
         name: "sim_slow",
-        lacks: &[Optional::Events, Optional::Batches],
+        lacks: &[Optional::Events],
         prepare: |_| sim(Isolation::Process, slow_links),
         ..SIM
     },
     Backend {
         name: "sim_in_turns",
-        lacks: &[Optional::Events, Optional::Fill, Optional::Peers, Optional::Batches],
+        lacks: &[Optional::Events, Optional::Fill, Optional::Peers],
         prepare: |_| sim(Isolation::Process, turns_and_few_features),
         ..SIM
     },
@@ -139,6 +139,6 @@ fn sim(isolation: Isolation, adjust: fn(&mut Config)) -> Box<dyn Driver> {
     let mut config = Config { isolation, devices, ..Config::default() };
     adjust(&mut config);
     // SAFETY: a case is set up before its process has a second thread.
-    unsafe { std::env::set_var(simrun_sim_config::VARIABLE, config.to_json()) };
+    unsafe { std::env::set_var(simrun_scenario::config::VARIABLE, config.to_json()) };
     Box::new(NoDriver)
 }

@@ -13,7 +13,7 @@ use crate::started::Started;
 /// A backend's plugin, opened through its C table. It has two devices that can run `image`.
 pub struct Subject {
     pub backend: &'static Backend,
-    pub plugin: LoadedPlugin,
+    pub plugin: Box<dyn Plugin>,
     pub image: Vec<u8>,
     driver: Mutex<Option<Box<dyn Driver>>>,
     may_leak: AtomicBool,
@@ -39,7 +39,7 @@ impl Subject {
             image: (backend.build)(&[]),
             driver: Mutex::new(Some((backend.prepare)(folder))),
             // SAFETY: the plugin is one of ours.
-            plugin: unsafe { LoadedPlugin::open(plugin) }.unwrap(),
+            plugin: with_faults(unsafe { LoadedPlugin::open(plugin) }.unwrap()),
             may_leak: AtomicBool::new(false),
             exit_work: Mutex::default(),
         });
@@ -110,4 +110,13 @@ pub fn assert_kind<T>(outcome: Result<T>, kind: ErrorKind) -> String {
     assert!(kind == ErrorKind::Unsupported || !message.is_empty());
     assert!(!message.ends_with('.'), "{message}");
     message
+}
+
+/// Puts the fault layer around a plugin, as the runtime does, if the backend's settings ask for it.
+fn with_faults(plugin: LoadedPlugin) -> Box<dyn Plugin> {
+    let config = simrun_scenario::config::Config::from_env().unwrap();
+    match simrun_sim_faults::Layer::if_needed(config, |_| ()).unwrap() {
+        Some(layer) => Box::new(layer.wrap("subject", plugin)),
+        None => Box::new(plugin),
+    }
 }

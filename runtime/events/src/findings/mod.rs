@@ -1,0 +1,29 @@
+//! A mistake in a program, from the moment that it is seen to the report.
+//!
+//! A plugin, the checker or the runtime makes a [`RawFinding`], whose stack is bare addresses. The
+//! runtime hands it to `simrun-explain`, which makes it a [`Finding`] with source lines, prints it
+//! and adds it to the [`Report`]. `docs/findings.md` is the manual.
+
+mod kind;
+mod raw;
+mod report;
+mod stack;
+mod suppression;
+
+pub use kind::Kind;
+pub use raw::{Frame, Other, RawFinding, Request, SourcePlace, Variable, Verdict};
+pub use report::{Finding, Key, LeftMapping, Process, Report, SourceFrame};
+pub use stack::Stack;
+pub use suppression::Suppressions;
+
+/// The exit status of a program that has a finding.
+pub const EXIT_STATUS: i32 = 66;
+/// The exit status of a run that could not test its program, as when a virtual device fails to start.
+pub const UNTESTED_STATUS: i32 = 2;
+
+/// The variable that names the file of the [`Report`].
+pub const REPORT_VARIABLE: &str = "SIMRUN_REPORT";
+/// The variable that names the file of the [`Suppressions`].
+pub const SUPPRESS_VARIABLE: &str = "SIMRUN_SUPPRESS";
+/// What fills new device memory: huge as a float, negative as an integer, and no address.
+pub const POISON: u8 = 0xfb;

@@ -1,0 +1,150 @@
+//! A mistake as the running program knows it, and the runtime's exchange with `simrun-explain`.
+
+use std::ffi::OsString;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use simrun_plugin_api::{Reporter, Urgency};
+
+use super::{Finding, Key, Kind};
+
+/// An instruction on a stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    /// The executable or library that holds it.
+    pub object: String,
+    /// Whether it lies in that file's device image. With no `object`, the runtime finds the file.
+    pub in_image: bool,
+    /// Where the code was loaded.
+    pub base: usize,
+    /// An address inside the instruction, less `base`.
+    pub offset: usize,
+}
+
+impl Frame {
+    /// The frame of an instruction on a device. Only the runtime can tell whose image that is in.
+    pub fn in_some_image(instruction: usize) -> Self {
+        Self { in_image: true, offset: instruction, ..Self::default() }
+    }
+}
+
+/// A line of source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SourcePlace {
+    /// The path of its file.
+    pub file: String,
+    /// Its number, from 1.
+    pub line: u32,
+}
+
+/// The mapping or allocation that a mistake concerns.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Variable {
+    /// The item as its clause spells it.
+    pub name: Option<String>,
+    /// Its extent.
+    pub bytes: usize,
+    /// The construct that mapped it.
+    pub mapped_at: Option<SourcePlace>,
+}
+
+/// The other party to a race.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Other {
+    /// What it did.
+    pub label: String,
+    /// Its instruction, unless it was a copy.
+    pub stack: Vec<Frame>,
+    /// Its construct, unless it was the host.
+    pub construct: Option<SourcePlace>,
+}
+
+/// A mistake, before its addresses have been turned into source lines.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RawFinding {
+    /// Its kind.
+    pub kind: Kind,
+    /// What happened, in one line.
+    pub message: String,
+    /// The instruction that did it and its callers, if it was caught in the act.
+    pub stack: Vec<Frame>,
+    /// The construct that was running.
+    pub construct: Option<SourcePlace>,
+    /// The host's stack at that construct, or at the routine that went wrong.
+    pub callers: Vec<Frame>,
+    /// The device's OpenMP number.
+    pub device: Option<u32>,
+    /// The address that was used.
+    pub address: Option<usize>,
+    /// The device allocation in or beside which that lies.
+    pub allocation: Option<Range<usize>>,
+    /// What that allocation holds.
+    pub variable: Option<Variable>,
+    /// The construct's items that are, or that hold, a pointer to the address.
+    pub pointer_holders: Vec<String>,
+    /// The other party, in a race.
+    pub other: Option<Other>,
+    /// Further facts.
+    pub notes: Vec<String>,
+    /// The likely fix, where the usual one for the kind would not do.
+    pub help: Option<String>,
+    /// Whether it was seen only by the damage that it left, which the checker may have foreseen.
+    pub is_aftermath: bool,
+    /// Whether the operation in which it was seen fails because of it. The finding then stands for that
+    /// operation's error.
+    pub fails_operation: bool,
+    /// The symbol of the kernel that `construct` launched.
+    pub launched: Option<String>,
+    /// Whether it is a read of undefined bytes that could be the padding of a struct.
+    pub may_be_padding: bool,
+}
+
+impl RawFinding {
+    /// A raw finding with nothing but its kind and message.
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), ..Self::default() }
+    }
+
+    /// Hands it to the runtime.
+    pub fn send(&self, reporter: Reporter, urgency: Urgency) {
+        let details = serde_json::to_string(self).unwrap_or_default();
+        reporter.report(urgency, &self.kind.to_string(), &self.message, &details);
+    }
+
+    /// What a plugin or the checker has handed to the runtime. Whatever is wrong with it, it remains
+    /// a finding, with a note of what could not be read.
+    pub fn received(kind: &str, message: &str, details: &str) -> Self {
+        let details = if details.is_empty() { "{}" } else { details };
+        let mut raw = serde_json::from_str(details).unwrap_or_else(|cause| Self {
+            notes: vec![format!("the plugin's details cannot be read: {cause}")],
+            ..Self::default()
+        });
+        raw.kind = kind.parse().map_err(|cause| raw.notes.push(cause)).unwrap_or_default();
+        Self { message: message.into(), ..raw }
+    }
+}
+
+/// What the runtime writes to `simrun-explain`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// The mistake to explain.
+    pub raw: RawFinding,
+    /// The keys of the findings that this process has shown. None of them is shown again.
+    pub shown: Vec<Key>,
+    /// The file of the user's suppressions, if there is one.
+    pub suppressions: Option<OsString>,
+}
+
+/// What it answers to a raw finding.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    /// It is a finding that has been shown now.
+    New(Box<Finding>),
+    /// It is a finding that was shown before.
+    Repeat,
+    /// The user has said that it is deliberate.
+    Suppressed,
+    /// It is no mistake.
+    Harmless,
+}

@@ -1,0 +1,204 @@
+//! The file that `--report` writes, which all the processes of a run share.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Kind, SourcePlace, Variable};
+
+/// The format's version. Keys may be added without a change to it.
+const VERSION: u32 = 1;
+
+/// What a run found.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    version: u32,
+    /// False if something could not be added, for lack of room on the disk.
+    #[serde(default = "yes")]
+    pub complete: bool,
+    /// How many kernels ran on a device.
+    #[serde(default)]
+    pub kernels: u64,
+    /// One for each [`Finding::key`], in the order in which they happened.
+    pub findings: Vec<Finding>,
+    /// What was still mapped when its process ended.
+    #[serde(default)]
+    pub mappings_at_exit: Vec<LeftMapping>,
+    /// The commands that were started with this report.
+    #[serde(default)]
+    pub processes: Vec<Process>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+/// A mistake, with its source lines.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "docs/findings.md describes the format")]
+pub struct Finding {
+    pub kind: Kind,
+    pub message: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub column: Option<u32>,
+    pub device: Option<u32>,
+    pub kernel: Option<String>,
+    pub construct: Option<SourcePlace>,
+    pub variable: Option<Variable>,
+    pub other: Option<SourcePlace>,
+    pub stack: Vec<SourceFrame>,
+    pub notes: Vec<String>,
+    pub help: Option<String>,
+    pub pids: Vec<u32>,
+    pub rendered: String,
+}
+
+/// A function on a stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "docs/findings.md describes the format")]
+pub struct SourceFrame {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub column: Option<u32>,
+    pub object: String,
+    pub on_device: bool,
+    #[serde(default, rename = "outlined")]
+    pub is_outlined: bool,
+}
+
+/// A mapping that no construct removed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "docs/findings.md describes the format")]
+pub struct LeftMapping {
+    pub pid: u32,
+    pub device: u32,
+    #[serde(flatten)]
+    pub variable: Variable,
+}
+
+/// A command that `simrun exec` started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    /// Its process id.
+    pub pid: u32,
+    /// When it started, in the kernel's ticks: with `pid`, this names it for good.
+    pub started: Option<u64>,
+    /// Its rank, if a parallel launcher started it. Each rank has a report of its own.
+    pub rank: Option<u32>,
+}
+
+impl Finding {
+    /// What tells it from other findings. Those with equal keys are repeats.
+    ///
+    /// The line alone would not do: many mistakes go through one accessor or one kernel. So the key has
+    /// the variable and the callers too. It leaves out how often a function is on the stack, and what
+    /// lies outside a parallel region, since only one thread of a team has that on its stack.
+    pub fn key(&self) -> Key {
+        let Self { kind, file, line, kernel, construct, variable, other, stack, .. } = self;
+        let mut frames = BTreeSet::new();
+        for part in stack.chunk_by(|inner, outer| inner.on_device == outer.on_device) {
+            let len =
+                part.iter().position(|frame| frame.is_outlined).map_or(part.len(), |at| at + 1);
+            frames.extend(
+                part[..len].iter().map(|it| {
+                    (&it.file, it.line, it.function.as_ref().filter(|_| it.line.is_none()))
+                }),
+            );
+        }
+        let variable = variable.as_ref().map(|it| (&it.name, &it.mapped_at));
+        let place = format!("{kind} {:?}", (file, line, kernel, construct, other, frames));
+        Key { place, variable: format!("{variable:?}") }
+    }
+}
+
+/// What tells a finding from every other. See [`Finding::key`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key {
+    /// Its kind, its stack and its construct.
+    pub place: String,
+    /// Its variable.
+    pub variable: String,
+}
+
+impl Default for Report {
+    fn default() -> Self {
+        let (kernels, findings, mappings_at_exit, processes) = Default::default();
+        Self { version: VERSION, complete: true, kernels, findings, mappings_at_exit, processes }
+    }
+}
+
+impl Report {
+    /// Reads a report, while no process is changing it.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        // A file system without locks still has the content.
+        _ = file.lock_shared();
+        Self::parse(io::read_to_string(&file)?.as_bytes())
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        let report =
+            if bytes.is_empty() { Self::default() } else { serde_json::from_slice(bytes)? };
+        match report.version {
+            VERSION => Ok(report),
+            other => Err(io::Error::other(format!("its version is {other}, not {VERSION}"))),
+        }
+    }
+
+    /// Rewrites the file at `path` while no other process can. `change` is given what it held.
+    ///
+    /// If the new content does not fit on the disk, the file keeps the old and is marked incomplete.
+    pub fn update(
+        path: &Path,
+        change: impl FnOnce(io::Result<Self>) -> io::Result<Self>,
+    ) -> io::Result<()> {
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        file.lock()?;
+        let rewrite = || {
+            let mut old = Vec::new();
+            (&file).read_to_end(&mut old)?;
+            let new = serde_json::to_vec_pretty(&change(Self::parse(&old))?)?;
+            replace_content(&file, old.len(), new).inspect_err(|_| {
+                // Without its indentation, the old content leaves room for the mark.
+                let marked = Self::parse(&old).map(|old| Self { complete: false, ..old });
+                _ = marked
+                    .and_then(|it| replace_content(&file, old.len(), serde_json::to_vec(&it)?));
+            })
+        };
+        let outcome = rewrite();
+        // Closing would not release the lock if another thread has forked meanwhile.
+        outcome.and(file.unlock())
+    }
+
+    /// Adds a finding, or only its process if it is a repeat.
+    pub fn add(&mut self, finding: Finding) {
+        let key = finding.key();
+        match self.findings.iter_mut().find(|earlier| earlier.key() == key) {
+            Some(earlier) => earlier.pids.extend(finding.pids),
+            None => self.findings.push(finding),
+        }
+    }
+}
+
+/// Replaces a file's JSON in such a way that it stays valid if the disk is full or this process is
+/// killed: the file first grows by spaces, and spaces cover the rest of a longer one.
+fn replace_content(file: &File, old_len: usize, mut new: Vec<u8>) -> io::Result<()> {
+    new.push(b'\n');
+    let len = new.len();
+    simrun_sys::limits::check_file_size(len)?;
+    let growth = vec![b' '; len.saturating_sub(old_len)];
+    file.write_all_at(&growth, old_len as u64).inspect_err(|_| _ = file.set_len(old_len as u64))?;
+    new.resize(len.max(old_len), b' ');
+    file.write_all_at(&new, 0)?;
+    file.set_len(len as u64)
+}

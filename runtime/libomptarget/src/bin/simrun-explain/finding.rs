@@ -1,0 +1,121 @@
+//! Puts a raw finding in the terms of the user's source.
+
+use std::path::Path;
+
+use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace};
+
+use simrun_image::{KERNEL_PREFIX, KernelName};
+
+use crate::advice;
+use crate::symbols::Symbols;
+
+/// A path with one of these in it is a header of the system's or of the compiler's.
+const SYSTEM_HEADERS: [&str; 4] = ["/usr/include/", "/include/c++/", "/lib/clang/", "/lib/gcc/"];
+
+pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
+    let mut symbols = Symbols::default();
+    let stack = symbols.stack(&raw.stack);
+    let kernel = stack.iter().find_map(|frame| kernel_name(frame.function.as_deref()?));
+    // When kernels run side by side on a device, any of their threads may be the one that reports.
+    if let Some((kernel, launched)) = kernel.as_ref().zip(raw.launched.as_ref())
+        && !kernel.starts_with(launched)
+    {
+        let file = stack.iter().rev().find_map(|frame| frame.file.clone());
+        raw.construct = file
+            .zip(KernelName::parse(kernel))
+            .map(|(file, name)| SourcePlace { file, line: name.line });
+        (raw.callers, raw.pointer_holders) = Default::default();
+    }
+    let callers = symbols.stack(&raw.callers);
+    let other_stack = raw.other.as_ref().map(|other| symbols.stack(&other.stack));
+    let all = || stack.iter().chain(&callers);
+    let located = |place: &Option<SourcePlace>| place.as_ref().map(|place| locate(place, all()));
+
+    let construct = located(&raw.construct);
+    let (place, column) = (innermost_place(&stack))
+        .or(construct.clone().map(|place| (place, None)))
+        .or(innermost_place(&callers).filter(|_| stack.is_empty()))
+        .unzip();
+    let other = (other_stack.as_deref().and_then(innermost_place).map(|(place, _)| place))
+        .or_else(|| located(&raw.other.as_ref()?.construct));
+    let mut variable = raw.variable.clone();
+    if let Some(variable) = &mut variable {
+        variable.mapped_at = located(&variable.mapped_at);
+    }
+    let mut finding = Finding {
+        kind: raw.kind,
+        message: raw.message.clone(),
+        line: place.as_ref().map(|place| place.line),
+        file: place.map(|place| place.file),
+        column: column.flatten(),
+        device: raw.device,
+        kernel,
+        construct,
+        variable,
+        other,
+        stack: tidy(all().cloned()),
+        notes: raw.notes.clone(),
+        help: None,
+        pids: vec![pid],
+        rendered: String::new(),
+    };
+    finding.help = raw.help.clone().or_else(|| advice::fix(&finding, &raw));
+    finding
+}
+
+/// The innermost line of the user's own source, with its column.
+fn innermost_place(stack: &[SourceFrame]) -> Option<(SourcePlace, Option<u32>)> {
+    stack.iter().find_map(|frame| {
+        let is_system = |file: &&String| SYSTEM_HEADERS.iter().any(|part| file.contains(part));
+        let file = frame.file.as_ref().filter(|file| !is_system(file))?.clone();
+        Some((SourcePlace { file, line: frame.line? }, frame.column))
+    })
+}
+
+/// A construct's file is named as the compiler was given it. The stack may know its whole path.
+fn locate<'a>(place: &SourcePlace, stack: impl Iterator<Item = &'a SourceFrame>) -> SourcePlace {
+    let given = Path::new(place.file.trim_start_matches("./"));
+    let whole = stack.filter_map(|it| it.file.as_ref()).find(|it| Path::new(it).ends_with(given));
+    SourcePlace { file: whole.unwrap_or(&place.file).clone(), line: place.line }
+}
+
+/// The symbol of the kernel that a function is, or that it was outlined from.
+fn kernel_name(function: &str) -> Option<String> {
+    let name = function.split('.').next()?.trim_end_matches("_debug__");
+    name.starts_with(KERNEL_PREFIX).then(|| name.to_owned())
+}
+
+/// "the target region in `main` at line 12", for the symbol of that kernel.
+pub fn describe_kernel(symbol: &str) -> Option<String> {
+    let KernelName { function, line, .. } = KernelName::parse(symbol)?;
+    let function = addr2line::demangle_auto(function.into(), None);
+    Some(format!("the target region in `{function}` at line {line}"))
+}
+
+/// Gives outlined code the name of the function that it was written in, and shows each once.
+fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
+    let rename = |mut frame: SourceFrame| {
+        let name = frame.function.as_deref().unwrap_or_default();
+        let region = kernel_name(name).and_then(|kernel| describe_kernel(&kernel));
+        let outlined = name.split_once(".omp_outlined").map(|(function, _)| function.to_owned());
+        let better = region.or(outlined).filter(|name| !name.is_empty());
+        frame.is_outlined = better.is_some();
+        frame.function = better.or(frame.function);
+        frame
+    };
+    let mut frames: Vec<_> = stack.map(rename).collect();
+    frames.dedup_by(|outer, inner| outer.is_outlined && outer.function == inner.function);
+    frames
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_named_by_its_function_and_line() {
+        let outlined = "__omp_offloading_fe01_2a__Z8sum_lazyPi_l12_debug__.omp_outlined";
+        let described = describe_kernel(&kernel_name(outlined).unwrap());
+        assert_eq!(described.unwrap(), "the target region in `sum_lazy(int*)` at line 12");
+    }
+}

@@ -1,0 +1,52 @@
+//! Turns a raw finding into a finding: finds its source lines and prints it. The runtime
+//! starts it for each, and so stays free of DWARF and of rendering.
+//!
+//! It reads a [`Request`] on standard input, and answers with a [`Verdict`].
+
+mod advice;
+mod finding;
+mod padding;
+mod pointer;
+mod render;
+mod symbols;
+
+use std::io;
+use std::os::unix::process::parent_id;
+use std::process::ExitCode;
+
+use simrun_events::findings::{Request, Suppressions, Verdict};
+
+fn main() -> ExitCode {
+    let Ok(request) = serde_json::from_reader(io::stdin().lock()) else {
+        eprintln!("simrun-explain is a part of Simrun's runtime, and only that starts it");
+        return ExitCode::from(2);
+    };
+    let _ = serde_json::to_writer(io::stdout().lock(), &judge(request));
+    ExitCode::SUCCESS
+}
+
+fn judge(Request { raw, shown, suppressions }: Request) -> Verdict {
+    if raw.may_be_padding && padding::is_struct_copy(&raw.stack) {
+        return Verdict::Harmless;
+    }
+    let other = raw.other.as_ref().map(|other| other.label.clone());
+    let is_crash = raw.fails_operation;
+    let mut finding = finding::of(raw, parent_id());
+    match suppressions.map(|path| Suppressions::load(path.as_ref())) {
+        Some(Ok(rules)) if rules.cover(&finding) => return Verdict::Suppressed,
+        Some(Err(cause)) => anstream::eprintln!("simrun: warning: {cause}"),
+        _ => {}
+    }
+    // The checker may have shown the access that then crashed, and it has its own name for the data.
+    let key = finding.key();
+    if shown.iter().any(|it| it.place == key.place && (is_crash || it.variable == key.variable)) {
+        return Verdict::Repeat;
+    }
+    let styled = render::render(&finding, other.as_deref());
+    finding.rendered = anstream::adapter::strip_str(&styled).to_string();
+    let is_plain = anstream::AutoStream::choice(&io::stderr()) == anstream::ColorChoice::Never;
+    let text = format!("{}\n\n", if is_plain { &finding.rendered } else { &styled });
+    // One write, so that the findings of several processes do not interleave.
+    let _ = io::Write::write_all(&mut io::stderr(), text.as_bytes());
+    Verdict::New(Box::new(finding))
+}

@@ -1,0 +1,141 @@
+//! From addresses to functions and source lines.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::path::Path;
+
+use addr2line::gimli::{Dwarf, EndianSlice, LittleEndian};
+use goblin::elf::section_header::SHF_COMPRESSED;
+use goblin::elf::{Elf, header};
+use simrun_events::findings::{Frame, SourceFrame};
+
+/// The starts of the names of files whose frames would tell the user nothing.
+const MACHINERY: [&str; 7] =
+    ["libomp", "libiomp", "libsimrun_", "simrun-device", "libc.so", "libgcc_s", "ld-linux"];
+/// How far to look back for a line, from an instruction that the optimiser has left without one.
+const LOOK_BACK: u64 = 64;
+
+struct Object {
+    bytes: &'static [u8],
+    elf: Elf<'static>,
+    lines: Option<addr2line::Context<EndianSlice<'static, LittleEndian>>>,
+}
+
+/// The objects read so far, by path and by whether their device image is meant.
+#[derive(Default)]
+pub struct Symbols(HashMap<(String, bool), Option<Object>>);
+
+impl Symbols {
+    /// The functions on a stack, inlined ones included, without those of the runtimes.
+    pub fn stack(&mut self, frames: &[Frame]) -> Vec<SourceFrame> {
+        let is_users = |frame: &&Frame| {
+            let name = Path::new(&frame.object).file_name().unwrap_or_default().to_string_lossy();
+            frame.in_image
+                || !name.is_empty() && !MACHINERY.iter().any(|start| name.starts_with(start))
+        };
+        let mut stack: Vec<_> = frames.iter().filter(is_users).flat_map(|it| self.at(it)).collect();
+        stack.retain(|frame| frame.function.as_deref() != Some("_start"));
+        stack
+    }
+
+    /// The offsets of the other calls into the PLT that lie near a frame's, once that has been read.
+    pub fn calls_near(&self, frame: &Frame) -> Vec<usize> {
+        const CALL: u8 = 0xe8;
+        const REACH: usize = 128;
+        let Some(Some(Object { bytes, elf, .. })) =
+            self.0.get(&(frame.object.clone(), frame.in_image))
+        else {
+            return vec![];
+        };
+        let section_at = |address: usize| {
+            elf.section_headers.iter().find(|it| it.is_alloc() && it.vm_range().contains(&address))
+        };
+        let is_call = |last: &usize| {
+            let start = last.checked_sub(4)?;
+            let in_file =
+                section_at(start).map(|it| start - it.sh_addr as usize + it.sh_offset as usize)?;
+            let &[CALL, a, b, c, d] = bytes.get(in_file..in_file + 5)? else { return None };
+            let target = (last + 1).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]) as isize);
+            Some(elf.shdr_strtab.get_at(section_at(target)?.sh_name)?.starts_with(".plt"))
+        };
+        let near = frame.offset.saturating_sub(REACH)..frame.offset + REACH;
+        near.filter(|last| *last != frame.offset && is_call(last) == Some(true)).collect()
+    }
+
+    fn at(&mut self, frame: &Frame) -> Vec<SourceFrame> {
+        let bare = SourceFrame {
+            object: frame.object.clone(),
+            on_device: frame.in_image,
+            ..SourceFrame::default()
+        };
+        let object = self.0.entry((frame.object.clone(), frame.in_image));
+        let Some(object) = object.or_insert_with(|| Object::read(frame)) else { return vec![bare] };
+        let address = frame.offset as u64;
+        let symbol = object.symbol_at(address);
+        let start = symbol.map_or(address, |(start, _)| start);
+        let with_line = (address.saturating_sub(LOOK_BACK).max(start)..=address)
+            .rev()
+            .map(|address| object.source_at(address, &bare))
+            .find(|frames| frames.first().is_some_and(|frame| frame.line.is_some()));
+        let mut frames = with_line.unwrap_or_else(|| vec![bare]);
+        if let (Some(outermost), Some((_, name))) = (frames.last_mut(), symbol) {
+            outermost.function = Some(addr2line::demangle_auto(name.into(), None).into());
+        }
+        frames
+    }
+}
+
+impl Object {
+    fn read(frame: &Frame) -> Option<Self> {
+        let mut bytes: &'static [u8] = std::fs::read(&frame.object).ok()?.leak();
+        if frame.in_image {
+            bytes = device_image(section(&Elf::parse(bytes).ok()?, bytes, ".llvm.offloading")?)?;
+        }
+        let elf = Elf::parse(bytes).ok()?;
+        let dwarf = Dwarf::load(|id| {
+            let bytes = section(&elf, bytes, id.name()).unwrap_or_default();
+            Ok::<_, ()>(EndianSlice::new(bytes, LittleEndian))
+        });
+        Some(Self { lines: addr2line::Context::from_dwarf(dwarf.ok()?).ok(), elf, bytes })
+    }
+
+    fn symbol_at(&self, address: u64) -> Option<(u64, &str)> {
+        let Elf { syms, strtab, dynsyms, dynstrtab, .. } = &self.elf;
+        [(syms, strtab), (dynsyms, dynstrtab)].into_iter().find_map(|(symbols, names)| {
+            let symbol = (symbols.iter())
+                .find(|it| it.is_function() && address.wrapping_sub(it.st_value) < it.st_size)?;
+            Some((symbol.st_value, names.get_at(symbol.st_name)?))
+        })
+    }
+
+    fn source_at(&self, address: u64, bare: &SourceFrame) -> Vec<SourceFrame> {
+        let found = self.lines.as_ref().map(|lines| lines.find_frames(address).skip_all_loads());
+        let Some(Ok(mut found)) = found else { return vec![] };
+        let describe = |frame: addr2line::Frame<'_, _>| {
+            let place = frame.location.filter(|place| place.line.is_some_and(|line| line > 0));
+            SourceFrame {
+                function: frame.function.and_then(|name| name.demangle().ok().map(Cow::into_owned)),
+                file: place.as_ref().and_then(|place| place.file).map(|it| it.replace("/./", "/")),
+                line: place.as_ref().and_then(|place| place.line),
+                column: place.and_then(|place| place.column).filter(|column| *column > 0),
+                ..bare.clone()
+            }
+        };
+        std::iter::from_fn(|| found.next().ok()?).map(describe).collect()
+    }
+}
+
+fn section<'a>(elf: &Elf<'_>, bytes: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let mut sections = elf.section_headers.iter();
+    let section = sections.find(|it| elf.shdr_strtab.get_at(it.sh_name) == Some(name))?;
+    bytes.get(section.file_range()?).filter(|_| section.sh_flags & u64::from(SHF_COMPRESSED) == 0)
+}
+
+/// The x86-64 image among a file's offload binaries, with whatever follows it.
+fn device_image(binaries: &[u8]) -> Option<&[u8]> {
+    let is_image = |bytes: &&[u8]| {
+        bytes.starts_with(header::ELFMAG)
+            && Elf::parse_header(bytes).is_ok_and(|it| it.e_machine == header::EM_X86_64)
+    };
+    (0..binaries.len()).step_by(8).map(|start| &binaries[start..]).find(is_image)
+}

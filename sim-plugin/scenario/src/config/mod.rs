@@ -1,0 +1,198 @@
+//! The settings of virtual devices and faults, and the environment variable that carries them to a program.
+
+mod device;
+mod fault;
+mod filter;
+
+mod recording;
+
+use serde::{Deserialize, Serialize};
+
+pub use device::{DeviceConfig, Feature, Link};
+pub use fault::{DEFAULT_HANG, Effect, Fault, When};
+pub use filter::Filter;
+pub use recording::{MAX_RECORDING_SIZE, Recording, RecordingError};
+pub use simrun_events::{Action, Op, Step, StepKind, Subject};
+
+/// The environment variable that holds a [`Config`] as JSON.
+pub const VARIABLE: &str = "SIMRUN_SIM";
+
+/// The number of devices when nothing else is asked for.
+pub const DEFAULT_DEVICES: usize = 4;
+
+/// The most devices that a [`Config`] may have.
+pub const MAX_DEVICES: usize = 64;
+
+/// The most faults that a [`Config`] may have. Linux limits the length of a variable.
+pub const MAX_FAULTS: usize = 256;
+
+/// The most memory that one device may have, in bytes: 256 GiB.
+pub const MAX_MEMORY: u64 = 256 << 30;
+
+/// The virtual devices of one program.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Where kernels run.
+    pub isolation: Isolation,
+    /// One entry for each device. There may be none.
+    pub devices: Vec<DeviceConfig>,
+    /// What goes wrong on purpose. Faults on the same operation take effect in this order.
+    pub faults: Vec<Fault>,
+    /// Decides every random choice.
+    #[serde(skip_serializing_if = "is_default")]
+    pub seed: u64,
+    /// Whether slow operations only add up their time, and do not sleep.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sleepless: bool,
+    /// How threads take turns.
+    #[serde(skip_serializing_if = "is_default")]
+    pub schedule: Schedule,
+    /// Whether every operation becomes a [`Called`](simrun_events::Event::Called) event.
+    #[serde(skip_serializing_if = "is_default")]
+    pub census: bool,
+}
+
+/// Where kernels run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "format", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum Isolation {
+    /// In a process for each device, which cannot reach the program's memory.
+    #[default]
+    Process,
+    /// In the program's process, on separate copies of the data.
+    None,
+}
+
+/// How threads take turns at the devices.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Schedule {
+    /// They do not: each goes on as soon as it can.
+    #[default]
+    Free,
+    /// One at a time, after pauses that the seed chooses.
+    Varied,
+    /// Likewise, in the order of the [`Recording`] at this path.
+    Replay(String),
+}
+
+/// Why a [`Config`] cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it all")]
+pub enum ConfigError {
+    #[error("{0}")]
+    Json(#[from] serde_json::Error),
+    #[error("{0} devices are more than the limit of {MAX_DEVICES}")]
+    TooManyDevices(usize),
+    #[error("{0} faults are more than the limit of {MAX_FAULTS}")]
+    TooManyFaults(usize),
+    #[error("device {device} has {memory} bytes of memory, more than the limit of 256 GiB")]
+    TooMuchMemory { device: usize, memory: u64 },
+    #[error("a fault names device {device}, but the number of devices is {count}")]
+    NoSuchDevice { device: u32, count: usize },
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            isolation: Isolation::default(),
+            devices: vec![DeviceConfig::default(); DEFAULT_DEVICES],
+            faults: Vec::new(),
+            seed: 0,
+            sleepless: false,
+            schedule: Schedule::Free,
+            census: false,
+        }
+    }
+}
+
+impl Config {
+    /// The settings in [`VARIABLE`], or the default if it is unset or empty.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        match std::env::var_os(VARIABLE) {
+            Some(json) if !json.is_empty() => Self::from_json(&json.to_string_lossy()),
+            _ => Ok(Self::default()),
+        }
+    }
+
+    /// Reads and checks a value of [`VARIABLE`].
+    pub fn from_json(json: &str) -> Result<Self, ConfigError> {
+        let config: Self = serde_json::from_str(json)?;
+        config.check()?;
+        Ok(config)
+    }
+
+    /// The value of [`VARIABLE`] for these settings.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("every field has a JSON form")
+    }
+
+    /// Checks the limits, and that faults name devices that exist.
+    pub fn check(&self) -> Result<(), ConfigError> {
+        let count = self.devices.len();
+        if count > MAX_DEVICES {
+            return Err(ConfigError::TooManyDevices(count));
+        }
+        if self.faults.len() > MAX_FAULTS {
+            return Err(ConfigError::TooManyFaults(self.faults.len()));
+        }
+        for (device, settings) in self.devices.iter().enumerate() {
+            if let Some(memory) = settings.memory.filter(|memory| *memory > MAX_MEMORY) {
+                return Err(ConfigError::TooMuchMemory { device, memory });
+            }
+        }
+        let mut named = self.faults.iter().filter_map(|fault| fault.device);
+        match named.find(|device| *device as usize >= count) {
+            Some(device) => Err(ConfigError::NoSuchDevice { device, count }),
+            None => Ok(()),
+        }
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_survive_the_variable() {
+        let delay = Effect::Delay(std::time::Duration::from_millis(1500));
+        let config = Config {
+            isolation: Isolation::None,
+            devices: vec![DeviceConfig::with_memory(1 << 20), DeviceConfig::default()],
+            faults: vec![Fault {
+                device: Some(1),
+                when: When::Probability(0.1),
+                ..Fault::new(Op::Init, delay)
+            }],
+            schedule: Schedule::Varied,
+            ..Config::default()
+        };
+        assert_eq!(Config::from_json(&config.to_json()).unwrap(), config);
+    }
+
+    #[test]
+    fn missing_keys_take_their_defaults() {
+        assert_eq!(Config::from_json("{}").unwrap(), Config::default());
+        assert_eq!(Config::from_json(r#"{"devices":[]}"#).unwrap().devices, []);
+    }
+
+    #[test]
+    fn bad_settings_are_named() {
+        let cause = |json: &str| Config::from_json(json).unwrap_err().to_string();
+        assert!(cause(r#"{"isolaton":"none"}"#).contains("unknown field `isolaton`"));
+        assert!(cause(r#"{"devices":[{"memory":999999999999}]}"#).contains("limit of 256 GiB"));
+        assert_eq!(
+            cause(r#"{"faults":[{"device":4,"op":"init","effect":"fail"}]}"#),
+            "a fault names device 4, but the number of devices is 4"
+        );
+        let devices = vec![DeviceConfig::default(); MAX_DEVICES + 1];
+        let json = Config { devices, ..Config::default() }.to_json();
+        assert_eq!(cause(&json), "65 devices are more than the limit of 64");
+    }
+}

@@ -1,0 +1,39 @@
+//! Real GPUs' sizes and peak speeds. `docs/scenarios.md` gives the sources.
+
+use std::num::NonZeroU64;
+
+use crate::config::{DeviceConfig, Link};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Profile {
+    /// NVIDIA A100 SXM4, 40 GB.
+    A100,
+    /// NVIDIA H100 SXM5.
+    H100,
+    /// One die of an AMD MI250X, as in Frontier.
+    Mi250x,
+}
+
+impl Profile {
+    pub fn device(self) -> DeviceConfig {
+        // GiB, and GB/s each way.
+        let (memory, host, peer) = match self {
+            Self::A100 => (40, 32, 300),
+            Self::H100 => (80, 64, 450),
+            Self::Mi250x => (64, 36, 50),
+        };
+        let link = |rate: u64| Link {
+            bandwidth: NonZeroU64::new(rate * 1_000_000_000),
+            ..Link::default()
+        };
+        DeviceConfig {
+            to_device: link(host),
+            from_device: link(host),
+            to_peer: link(peer),
+            ..DeviceConfig::with_memory(memory << 30)
+        }
+    }
+}
