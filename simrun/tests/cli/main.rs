@@ -33,4 +33,5 @@ mod stress;
 mod sweep;
 mod test;
 mod trace;
+mod tutorial;
 mod verdicts;
