@@ -34,4 +34,5 @@ mod sweep;
 mod teams;
 mod test;
 mod trace;
+mod tutorial;
 mod verdicts;
