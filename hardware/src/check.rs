@@ -2,19 +2,21 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+use simrun::{Finished, Verdict};
 use simrun_plugin_api::{Capabilities, DeviceInfo};
 
 use crate::manifest::{Manifest, Program, Vendor};
-use crate::process::{Outcome, Runtime};
+use crate::process::Runtime;
 
 /// The exit status of a program that has nothing to check on this machine.
 const SKIP: i32 = 77;
 
 #[derive(Debug, PartialEq, Eq)]
-enum Verdict {
+enum Judgement {
     Pass,
     Skip(String),
     Fail(String),
@@ -31,17 +33,19 @@ pub fn check_programs(
     for (name, program) in &manifest.programs {
         let mut case = TestCase::new(name, TestCaseStatus::success());
         let verdict = if let Some(reason) = reason_not_to_run(program, manifest.vendor, gpu) {
-            Verdict::Skip(reason.into())
+            Judgement::Skip(reason.into())
         } else {
+            let start = Instant::now();
             let outcome = runtime.run(name, None, &program.env)?;
-            case.set_time(outcome.time).set_system_out(&outcome.stdout);
-            case.set_system_err(&outcome.stderr);
-            judge(program, manifest.vendor, &outcome)
+            let finished = &outcome.finished;
+            case.set_time(start.elapsed()).set_system_out(finished.stdout.text());
+            case.set_system_err(finished.stderr.text());
+            judge(program, manifest.vendor, outcome.verdict(), finished)
         };
         let (status, word, why) = match &verdict {
-            Verdict::Pass => (TestCaseStatus::success(), "pass", ""),
-            Verdict::Skip(why) => (TestCaseStatus::skipped(), "skip", why.as_str()),
-            Verdict::Fail(why) => {
+            Judgement::Pass => (TestCaseStatus::success(), "pass", ""),
+            Judgement::Skip(why) => (TestCaseStatus::skipped(), "skip", why.as_str()),
+            Judgement::Fail(why) => {
                 (TestCaseStatus::non_success(NonSuccessKind::Failure), "FAIL", why.as_str())
             }
         };
@@ -70,54 +74,61 @@ fn reason_not_to_run<'a>(
     program.left_out.get(vendor).or(unmet.then_some("this GPU has no unified shared memory"))
 }
 
-fn judge(program: &Program, vendor: Vendor, outcome: &Outcome) -> Verdict {
-    let error = program.error.get(vendor);
-    let last_words = outcome.stderr.lines().chain(outcome.stdout.lines()).next().unwrap_or("");
-    if outcome.code() == Some(SKIP) {
-        Verdict::Skip(format!("it has nothing to check here: {last_words}"))
-    } else if outcome.code() != Some(error.is_some().into()) {
-        Verdict::Fail(format!("{}: {last_words}", outcome.ending()))
-    } else if outcome.stdout != program.stdout.as_deref().unwrap_or("ok\n") {
-        Verdict::Fail(format!("it printed {:?}", outcome.stdout))
-    } else if let Some(error) = error.filter(|error| !outcome.stderr.contains(error)) {
-        Verdict::Fail(format!("its message lacks {error:?}: {last_words}"))
+fn judge(program: &Program, vendor: Vendor, verdict: Verdict, finished: &Finished) -> Judgement {
+    let (error, stdout, stderr) =
+        (program.error.get(vendor), finished.stdout.text(), finished.stderr.text());
+    let first_line = stderr.lines().chain(stdout.lines()).next().unwrap_or("");
+    let has_ended_as_expected = match error {
+        None => verdict == Verdict::Passed,
+        Some(_) => matches!(verdict, Verdict::Stopped | Verdict::Failed(1)),
+    };
+    if verdict == Verdict::Failed(SKIP) {
+        Judgement::Skip(format!("it has nothing to check here: {first_line}"))
+    } else if let Verdict::Untested(obstacle) = verdict {
+        Judgement::Fail(format!("{obstacle}: {first_line}"))
+    } else if !has_ended_as_expected {
+        Judgement::Fail(format!("{}: {first_line}", finished.ending))
+    } else if stdout != program.stdout.as_deref().unwrap_or("ok\n") {
+        Judgement::Fail(format!("it printed {stdout:?}"))
+    } else if let Some(error) = error.filter(|error| !stderr.contains(error)) {
+        Judgement::Fail(format!("its message lacks {error:?}: {first_line}"))
     } else {
-        Verdict::Pass
+        Judgement::Pass
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::process::ExitStatusExt;
-    use std::process::ExitStatus;
+    use simrun::Verdict::{Failed, Findings, Passed, Stopped, TimedOut};
 
     use super::*;
 
-    fn verdict(special: &str, code: Option<i32>, stdout: &str, stderr: &str) -> &'static str {
-        let status = code.map(|code| ExitStatus::from_raw(code << 8));
-        let (stdout, stderr, time) = (stdout.into(), stderr.into(), Default::default());
-        let outcome = Outcome { status, stdout, stderr, time };
-        match judge(&toml::from_str(special).unwrap(), Vendor::Nvidia, &outcome) {
-            Verdict::Pass => "pass",
-            Verdict::Skip(_) => "skip",
-            Verdict::Fail(_) => "fail",
+    fn verdict(special: &str, verdict: Verdict, stdout: &str, stderr: &str) -> &'static str {
+        let mut finished = Finished::silent(simrun::Ending::Exited(0));
+        finished.stdout.push(stdout.as_bytes()).unwrap();
+        finished.stderr.push(stderr.as_bytes()).unwrap();
+        match judge(&toml::from_str(special).unwrap(), Vendor::Nvidia, verdict, &finished) {
+            Judgement::Pass => "pass",
+            Judgement::Skip(_) => "skip",
+            Judgement::Fail(_) => "fail",
         }
     }
 
     #[test]
     fn a_program_must_print_ok_and_exit_0_in_time() {
-        assert_eq!(verdict("", Some(0), "ok\n", ""), "pass");
-        assert_eq!(verdict("", Some(0), "", ""), "fail");
-        assert_eq!(verdict("", Some(1), "ok\n", ""), "fail");
-        assert_eq!(verdict("", None, "ok\n", ""), "fail");
-        assert_eq!(verdict("", Some(SKIP), "", ""), "skip");
+        assert_eq!(verdict("", Passed, "ok\n", ""), "pass");
+        assert_eq!(verdict("", Passed, "", ""), "fail");
+        assert_eq!(verdict("", Failed(1), "ok\n", ""), "fail");
+        assert_eq!(verdict("", TimedOut, "ok\n", ""), "fail");
+        assert_eq!(verdict("", Findings, "ok\n", ""), "fail");
+        assert_eq!(verdict("", Failed(SKIP), "", ""), "skip");
     }
 
     #[test]
     fn an_expected_error_must_happen_and_be_named() {
         let special = "stdout = ''\nerror.nvidia = 'CRASH'";
-        assert_eq!(verdict(special, Some(1), "", "a CRASH"), "pass");
-        assert_eq!(verdict(special, Some(1), "", "something else"), "fail");
-        assert_eq!(verdict(special, Some(0), "", "a CRASH"), "fail");
+        assert_eq!(verdict(special, Stopped, "", "a CRASH"), "pass");
+        assert_eq!(verdict(special, Stopped, "", "something else"), "fail");
+        assert_eq!(verdict(special, Passed, "", "a CRASH"), "fail");
     }
 }

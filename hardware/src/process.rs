@@ -1,17 +1,18 @@
 //! Running tools, and running a bundle's programs on one of the runtimes.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 use std::{env, iter};
 
 use anyhow::{Context, Result, ensure};
-use wait_timeout::ChildExt;
+use simrun::{Outcome, Run, Variables};
 
 use crate::manifest::Vendor;
+
+/// The name of Simrun's runtime in reports.
+pub const OURS: &str = "simrun";
 
 /// Runs a tool that must succeed, and returns its output.
 pub fn succeed(command: &mut Command) -> Result<String> {
@@ -32,24 +33,6 @@ pub struct Runtime<'a> {
     pub timeout: Duration,
 }
 
-pub struct Outcome {
-    /// `None` if it was stopped at the time limit.
-    pub status: Option<ExitStatus>,
-    pub stdout: String,
-    pub stderr: String,
-    pub time: Duration,
-}
-
-impl Outcome {
-    pub fn code(&self) -> Option<i32> {
-        self.status?.code()
-    }
-
-    pub fn ending(&self) -> String {
-        self.status.map_or("stopped at the time limit".into(), |status| status.to_string())
-    }
-}
-
 impl Runtime<'_> {
     /// Runs a program of the bundle. It may not fall back to the host or to a virtual device.
     pub fn run(
@@ -63,32 +46,16 @@ impl Runtime<'_> {
         let libraries = iter::once(self.bundle.join("libomp"))
             .chain([self.folder.clone()])
             .chain(inherited.iter().flat_map(env::split_paths));
-        let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        let start = Instant::now();
-        let mut child = Command::new(folder.join("main"))
-            .args(argument)
-            .current_dir(&folder)
-            .env("LD_LIBRARY_PATH", env::join_paths(libraries)?)
-            .env("OMP_TARGET_OFFLOAD", "mandatory")
-            .env("SIMRUN_PLUGINS", self.vendor.plugin())
-            .envs(variables)
-            .stdin(Stdio::null())
-            .stdout(stdout.try_clone()?)
-            .stderr(stderr.try_clone()?)
-            .spawn()
-            .with_context(|| format!("cannot start {program}"))?;
-        let status = child.wait_timeout(self.timeout)?;
-        if status.is_none() {
-            child.kill()?;
-            child.wait()?;
-        }
-        Ok(Outcome { status, time: start.elapsed(), stdout: text(stdout)?, stderr: text(stderr)? })
+        let mut command = Command::new(folder.join("main"));
+        command.args(argument).current_dir(&folder).envs(variables);
+        let settings = Variables::from([
+            ("LD_LIBRARY_PATH".into(), env::join_paths(libraries)?),
+            ("OMP_TARGET_OFFLOAD".into(), "mandatory".into()),
+            ("SIMRUN_PLUGINS".into(), self.vendor.plugin().into()),
+        ]);
+        let run = Run::new(command, &settings)?;
+        // LLVM's runtime does not tell simrun that it has been loaded.
+        let run = if self.name == OURS { run } else { run.not_requiring_offload() };
+        run.capture(self.timeout, Default::default())
     }
-}
-
-fn text(mut file: File) -> Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

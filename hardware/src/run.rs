@@ -9,7 +9,7 @@ use simrun_plugin_api::{DeviceInfo, LoadedPlugin, Plugin};
 
 use crate::check::check_programs;
 use crate::manifest::Manifest;
-use crate::process::Runtime;
+use crate::process::{OURS, Runtime};
 use crate::timings::Timings;
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub fn run(options: &Options) -> Result<bool> {
         vendor: manifest.vendor,
         timeout: Duration::from_secs(options.timeout.into()),
     };
-    let ours = runtime("simrun", bundle.join("runtime"));
+    let ours = runtime(OURS, bundle.join("runtime"));
     let llvm = options.llvm.as_deref().map(llvm_folder).transpose()?;
     let llvm = llvm.map(|folder| runtime("llvm", folder));
     let gpu = first_gpu(&ours.folder.join(manifest.vendor.plugin_file()))?;

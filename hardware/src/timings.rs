@@ -5,6 +5,7 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
+use simrun::{Finished, Verdict};
 use simrun_plugin_api::DeviceInfo;
 
 use crate::process::Runtime;
@@ -63,14 +64,16 @@ fn find(lines: &Lines, name: &str) -> Option<f64> {
 
 fn time(runtime: &Runtime<'_>, benchmark: &str, workload: Option<&str>) -> Result<(Lines, bool)> {
     let timeout = runtime.timeout * TIMEOUT_FACTOR;
-    let patient = Runtime { timeout, folder: runtime.folder.clone(), ..*runtime };
-    let outcome = patient.run(benchmark, workload, &BTreeMap::new())?;
-    let finished = outcome.code() == Some(0);
+    let runtime = Runtime { timeout, folder: runtime.folder.clone(), ..*runtime };
+    let outcome = runtime.run(benchmark, workload, &BTreeMap::new())?;
+    let finished = outcome.verdict() == Verdict::Passed;
+    let Finished { ending, stdout, stderr } = outcome.finished;
+    let (stdout, stderr) = (stdout.text(), stderr.text());
     if !finished {
-        let (what, why) = (workload.unwrap_or(benchmark), outcome.stderr.lines().next());
-        println!("{} FAIL {what} {}: {}", runtime.name, outcome.ending(), why.unwrap_or(""));
+        let (what, why) = (workload.unwrap_or(benchmark), stderr.lines().next());
+        println!("{} FAIL {what} {ending}: {}", runtime.name, why.unwrap_or(""));
     }
-    let lines = outcome.stdout.lines().filter_map(|line| {
+    let lines = stdout.lines().filter_map(|line| {
         let (name, nanoseconds) = line.split_once(' ')?;
         Some((name.to_owned(), nanoseconds.parse().ok()?))
     });

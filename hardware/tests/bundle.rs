@@ -42,7 +42,7 @@ fn a_run_reports_each_program_for_both_runtimes() {
     assert_eq!(status, Some(1), "{text}");
     for expected in [
         "simrun pass memcpy_zero_bytes",
-        "simrun FAIL reductions exit status: 1: wrong",
+        "simrun FAIL reductions exit status 1: wrong",
         "simrun skip unified_memory this GPU has no unified shared memory",
         "llvm: 1 passed, 1 failed, 1 skipped",
         "simrun FAIL overhead",

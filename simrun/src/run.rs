@@ -50,8 +50,11 @@ pub struct Outcome {
 /// What came of a run, by the gravest thing that happened in any of its processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// A process had a finding.
     Findings,
+    /// The run shows nothing about its program.
     Untested(Obstacle),
+    /// It was still running at the time limit.
     TimedOut,
     /// A signal killed it, or the runtime panicked.
     Crashed,
@@ -59,13 +62,16 @@ pub enum Verdict {
     Stopped,
     /// It exited with this status, which is not 0.
     Failed(i32),
+    /// It exited with status 0, and nothing was wrong.
     Passed,
 }
 
 /// Why a run shows nothing about its program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Obstacle {
+    /// A virtual device failed, and no injected fault was the cause.
     DeviceFailed,
+    /// Events or findings could not be written.
     RecordsLost,
     /// Offloading was mandatory, and no process loaded the runtime.
     NeverLoaded,
@@ -111,7 +117,7 @@ impl Run {
         Self { requires_offload: false, ..self }
     }
 
-    /// Has the run write its events, for [`Outcome::observed`].
+    /// Has the run write its events, for `Outcome::observed`.
     pub fn with_events(mut self) -> Result<Self> {
         let folder = self.folder()?.to_owned();
         self.command.env(simrun_events::VARIABLE, folder);
@@ -148,9 +154,12 @@ impl Run {
 
     /// Runs it in our place, with our streams and signals. The inner error says that it did not start.
     /// We let go of standard output, unless we have `more_to_print`.
-    pub fn attend(mut self, more_to_print: bool) -> Result<Result<Outcome, process::NotStarted>> {
+    pub(crate) fn supervise(
+        mut self,
+        more_to_print: bool,
+    ) -> Result<Result<Outcome, process::NotStarted>> {
         self.prepare(std::env::var(tally::VARIABLE).ok())?;
-        let ending = match process::attend(&mut self.command, more_to_print) {
+        let ending = match process::supervise(&mut self.command, more_to_print) {
             Ok(ending) => ending,
             Err(cause) => return Ok(Err(process::NotStarted::new(&self.command, cause))),
         };
@@ -201,6 +210,7 @@ impl Run {
 }
 
 impl Outcome {
+    /// What came of the run.
     pub fn verdict(&self) -> Verdict {
         match (self.obstacle(), self.finished.ending) {
             _ if self.has(Count::Findings) => Verdict::Findings,
@@ -214,6 +224,7 @@ impl Outcome {
         }
     }
 
+    /// Why the run shows nothing about its program, if that is so.
     pub fn obstacle(&self) -> Option<Obstacle> {
         let has_exited = matches!(self.finished.ending, Ending::Exited(_));
         let obstacles = [
@@ -269,7 +280,7 @@ impl Outcome {
     }
 
     /// Its events, if the run was asked for them.
-    pub fn observed(&self) -> Result<Observed> {
+    pub(crate) fn observed(&self) -> Result<Observed> {
         Observed::read(self.folder.as_ref().context("the run wrote no events")?.path())
     }
 }

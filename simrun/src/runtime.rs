@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::cache;
 use crate::releases::{LIBRARY, REDIRECT, SONAMES};
-use crate::{cache, prune};
 
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
@@ -40,17 +40,17 @@ impl Runtime {
             return Ok(Self { folder, is_exposed: false });
         }
         let root = cache::root()?;
-        let folder = root.join(format!("{}{DIGEST}", prune::PREFIX));
+        let folder = root.join(format!("{}{DIGEST}", cache::PREFIX));
         let runtime = Self { folder, is_exposed: cache::is_exposed(&root) };
         // If the folder was pruned, a link to another build's has its name. A folder is unharmed.
         _ = fs::remove_file(&runtime.folder);
-        _ = prune::mark_used(&runtime.folder);
+        _ = cache::mark_used(&runtime.folder);
         if runtime.bad_files().next().is_some() || runtime.bad_links().next().is_some() {
             runtime.repair().with_context(|| {
                 format!("cannot unpack the runtime into {}", runtime.folder.display())
             })?;
             // What cannot be tidied now will be next time, and is no reason to fail a command.
-            _ = prune::beside(&runtime.folder);
+            _ = cache::beside(&runtime.folder);
         }
         Ok(runtime)
     }

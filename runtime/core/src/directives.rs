@@ -1,14 +1,14 @@
 //! The four constructs: choosing their device, and what becomes of their failures.
 
-use simrun_plugin_api::{DeviceAddr, HostAddr, LaunchSize, Note};
+use simrun_plugin_api::{DeviceAddr, ErrorKind, HostAddr, KernelId, Launch, LaunchSize, Note};
 
 use crate::devices::{Active, Slot};
-use crate::launch::{self, Failure};
+use crate::mapping::{self, Entered};
 use crate::runtime::mandatory;
 use crate::stream::Stream;
 use crate::{
-    Construct, DeviceEvent, Directive, Error, MapFlags, MapItem, Milestone, Policy, Result,
-    Runtime, mapping,
+    Construct, DeviceEvent, Directive, Error, MapFlags, MapItem, Milestone, Operation, Policy,
+    Result, Runtime, Work,
 };
 
 /// Where a construct takes effect.
@@ -31,7 +31,7 @@ impl Runtime {
     ) -> Result<Ran> {
         self.run(Directive::Target, construct, |device| {
             self.events.milestone(Milestone::Launching);
-            launch::run(device, construct, region, size).inspect_err(|failure| {
+            launch(device, construct, region, size).inspect_err(|failure| {
                 if let Failure::NothingRan(_) = failure {
                     self.events.milestone(Milestone::LaunchRefused);
                 }
@@ -116,5 +116,66 @@ impl Runtime {
         }
         self.warn_once(key, || self.fall_back(explain()));
         Ok(None)
+    }
+}
+
+// A target region on its device: map, launch, wait, unmap.
+
+/// A construct's failure, by whether the host could still run the construct from its start.
+enum Failure {
+    NothingRan(Error),
+    /// The kernel may have had effects, so it must not run a second time.
+    KernelRan(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::NothingRan(error)
+    }
+}
+
+fn launch(
+    device: Active<'_>,
+    construct: &Construct<'_>,
+    region: HostAddr,
+    size: LaunchSize,
+) -> Result<(), Failure> {
+    let kernel = device.slot.loader.kernel(device, region)?;
+    let id = kernel.id()?;
+    let mut stream = Stream::new(device);
+    let mut entered = Entered::default();
+    entered
+        .enter(&mut stream, construct, Directive::Target)
+        .map_err(|error| error.note(format!("while mapping for kernel {}", kernel.name())))?;
+
+    let execute =
+        || execute(&mut stream, construct, &mut entered.addresses, (id, kernel.name()), size);
+    match device.work(|_| Work::Kernel(kernel.name(), size), execute) {
+        Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),
+        Err(failure) => {
+            entered.abandon(&mut stream, construct, matches!(failure, Failure::KernelRan(_)));
+            Err(failure)
+        }
+    }
+}
+
+/// Runs the kernel to its end. The stream is idle afterwards, whatever happens.
+fn execute(
+    stream: &mut Stream<'_>,
+    construct: &Construct<'_>,
+    arguments: &mut [u64],
+    (kernel, name): (KernelId, &str),
+    size: LaunchSize,
+) -> Result<(), Failure> {
+    stream.device.slot.loader.translate_function_pointers(construct.items, arguments);
+    let convention = construct.convention;
+    let queued = stream.launch(&Launch { kernel, arguments, convention, size });
+    let finished = stream.sync_backend();
+    let describe = |error| Operation::Kernel(name.to_owned()).failed(error);
+    match queued {
+        Err(error) if error.kind != ErrorKind::KernelFault => {
+            Err(Failure::NothingRan(describe(error)))
+        }
+        queued => queued.and(finished).map_err(|error| Failure::KernelRan(describe(error))),
     }
 }

@@ -11,64 +11,114 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A device operation, as a message names it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum Operation {
+    /// Starting the device.
     #[error("initialisation")]
     Start,
+    /// Loading the image of the file with this path.
     #[error("loading the image of {0}")]
     Load(String),
+    /// Unloading that image.
     #[error("unloading the image of {0}")]
     Unload(String),
+    /// Allocating this many bytes.
     #[error("allocating {0} bytes")]
     Allocate(usize),
+    /// Freeing memory.
     #[error("freeing memory")]
     Free,
+    /// Copying this many bytes from the host.
     #[error("copying {0} bytes to the device")]
     ToDevice(usize),
+    /// Copying this many bytes to the host.
     #[error("copying {0} bytes from the device")]
     FromDevice(usize),
+    /// Copying this many bytes within a device or to another.
     #[error("copying {0} bytes between device buffers")]
     DeviceToDevice(usize),
+    /// Filling this many bytes.
     #[error("filling {0} bytes")]
     Fill(usize),
+    /// Running the kernel with this symbol.
     #[error("kernel {0}")]
     Kernel(String),
+    /// Waiting for a queue or an event.
     #[error("waiting for queued work")]
     Sync,
+    /// Page-locking host memory, or undoing that.
     #[error("pinning or unpinning host memory")]
     Pin,
+    /// Opening, waiting for or closing an interop stream.
     #[error("work on the stream of an interop object")]
     Interop,
 }
 
 /// What went wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
 pub enum Cause {
+    /// No plugin has a device for any of the images.
     #[error("no device can run this program")]
     NoDevices,
+    /// The program has named a device that does not exist.
     #[error("there is no device {number}: the device count is {count}")]
-    NoSuchDevice { number: i64, count: usize },
+    NoSuchDevice {
+        /// The number that it gave.
+        number: i64,
+        /// The number of devices.
+        count: usize,
+    },
+    /// A plugin has reported a failure.
     #[error("{operation} failed: {}", reason(.error))]
-    Device { operation: Operation, error: plugin::Error },
+    Device {
+        /// What it was asked to do.
+        operation: Operation,
+        /// Its answer.
+        error: plugin::Error,
+    },
+    /// A device has no room for an allocation.
     #[error("out of memory: asked for {asked} bytes, with {in_use} of {capacity} bytes in use")]
-    OutOfMemory { asked: usize, in_use: usize, capacity: u64, is_injected: bool },
+    OutOfMemory {
+        /// The bytes that were asked for.
+        asked: usize,
+        /// The bytes that mappings and buffers take already.
+        in_use: usize,
+        /// The size of the device's memory.
+        capacity: u64,
+        /// Whether a scenario chose that size.
+        is_injected: bool,
+    },
+    /// The device failed earlier, and the host runs its regions.
     #[error("it has failed, and the host has taken its place")]
     Retired,
+    /// This process was forked while its parent had data on the device.
     #[error("it belongs to the parent of this forked process")]
     Forked,
+    /// None of a library's images suits the device.
     #[error("{origin} has no image for this device ({architecture}), only: {images}")]
-    NoImage { origin: String, architecture: String, images: String },
+    NoImage {
+        /// The library's path.
+        origin: String,
+        /// The code that the device runs.
+        architecture: String,
+        /// The targets of the library's images.
+        images: String,
+    },
+    /// The host address of a region is in no library's table.
     #[error("this target region belongs to no registered image")]
     UnknownRegion,
+    /// An item with the `present` modifier is absent.
     #[error("the `present` modifier needs data that is not mapped")]
     NotPresent,
+    /// An item is partly inside a mapping.
     #[error("this data overlaps an existing mapping without lying inside it")]
     PartlyMapped,
+    /// Two libraries, or a library and a started device, disagree in the way described.
     #[error("conflicting `requires` directives: {0}")]
     Requirements(String),
+    /// `omp_target_free` was given this address.
     #[error("cannot free {0}: it was not allocated on this device, or has been freed already")]
     InvalidFree(DeviceAddr),
+    /// The program has passed something that makes no sense, as described.
     #[error("{0}")]
     Invalid(String),
 }

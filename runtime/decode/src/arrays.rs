@@ -20,13 +20,18 @@ pub struct Selections(Vec<(usize, Selected)>);
 /// The parallel arrays that describe a construct's items. The last two may be null.
 #[repr(C)]
 #[derive(Clone, Copy)]
-#[allow(missing_docs, reason = "each holds that field of `RawItem`")]
 pub struct MapArrays {
+    /// The base address of each item. `use_device_ptr` gets its answers here.
     pub bases: *mut HostAddr,
+    /// The first byte of each.
     pub begins: *const HostAddr,
+    /// The size of each.
     pub sizes: *const i64,
+    /// The map-type bits of each.
     pub types: *const u64,
+    /// The name of each, or null without debug information.
     pub names: *const *const c_char,
+    /// The user-defined mapper of each, or null if none has one.
     pub mappers: *const Option<Mapper>,
 }
 

@@ -17,12 +17,16 @@ pub type Mapper =
 
 /// One item as the compiler passes it.
 #[derive(Clone, Copy)]
-#[allow(missing_docs, reason = "they are the compiler's arguments")]
 pub struct RawItem {
+    /// The address that the program indexes from, or the address of a pointer that holds it.
     pub base: HostAddr,
+    /// Its first byte.
     pub begin: HostAddr,
+    /// Its size in bytes.
     pub size: i64,
+    /// Its map-type bits.
     pub bits: u64,
+    /// `;expression;file;line;column;;`, or null.
     pub name: *const c_char,
 }
 

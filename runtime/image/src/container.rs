@@ -1,5 +1,6 @@
-//! LLVM's offload binary, the container that may surround an image.
+//! What surrounds an image: LLVM's offload binary, and the compiler's name that the image carries.
 
+use memchr::memmem;
 use zerocopy::FromBytes;
 
 use crate::ImageError;
@@ -44,8 +45,30 @@ pub fn unwrap_image(bytes: &[u8]) -> Result<&[u8], ImageError> {
         .ok_or(ImageError::ContainerBounds("image"))
 }
 
+/// The image of the first offload binary anywhere in a file, such as an executable.
+pub fn first_image_in(file: &[u8]) -> Option<&[u8]> {
+    unwrap_image(&file[file.windows(MAGIC.len()).position(|bytes| bytes == MAGIC)?..]).ok()
+}
+
 fn read_at<T: FromBytes>(bytes: &[u8], offset: usize) -> Option<T> {
     T::read_from_prefix(bytes.get(offset..)?).ok().map(|(value, _)| value)
+}
+
+const SIGNATURE: &[u8] = b"clang version ";
+
+/// The major versions of clang that have signed an image. A cubin has no signature.
+pub fn clang_versions(image: &[u8]) -> impl Iterator<Item = u32> {
+    memmem::find_iter(image, SIGNATURE).filter_map(|at| {
+        let rest = &image[at + SIGNATURE.len()..];
+        let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        str::from_utf8(&rest[..digits]).ok()?.parse().ok()
+    })
+}
+
+#[test]
+fn every_signature_is_read() {
+    let image = b"\0Debian clang version 19.1.7\0clang version x\0clang version 23.1.3 (conda)\0";
+    assert_eq!(clang_versions(image).collect::<Vec<_>>(), [19, 23]);
 }
 
 #[cfg(test)]

@@ -2,9 +2,8 @@
 
 use std::fmt;
 
-use goblin::elf::{Elf, header};
-
-use crate::{AmdTarget, CudaTarget};
+use goblin::elf::Elf;
+use goblin::elf::header::{self, EI_ABIVERSION, Header};
 
 const EM_AMDGPU: u16 = 224;
 const BITCODE_MAGIC: &[u8] = b"BC\xC0\xDE";
@@ -58,5 +57,138 @@ impl fmt::Display for Target {
             Self::Bitcode => f.write_str("LLVM bitcode (build without -fopenmp-target-jit)"),
             Self::Unknown => f.write_str("an unknown format"),
         }
+    }
+}
+
+// The architecture of an NVIDIA image.
+
+/// From this ELF ABI version on, the architecture is the second byte of `e_flags`.
+const SECOND_ENCODING: u8 = 8;
+/// Marks code that uses one chip's own instructions, in each encoding. CUDA 13 does not set it.
+const FIRST_ACCELERATED: u32 = 0x800;
+const SECOND_ACCELERATED: u32 = 0x8;
+
+/// A compute capability.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CudaTarget {
+    /// Major times ten plus minor: 90 for `sm_90`.
+    pub sm: u32,
+    /// Whether the code is known to run on this capability alone, as `sm_90a` does.
+    pub exact: bool,
+}
+
+impl CudaTarget {
+    pub(crate) fn of_cubin(header: &Header) -> Self {
+        let flags = header.e_flags;
+        if header.e_ident[EI_ABIVERSION] >= SECOND_ENCODING {
+            Self { sm: flags >> 8 & 0xff, exact: flags & SECOND_ACCELERATED != 0 }
+        } else {
+            Self { sm: flags & 0xff, exact: flags & FIRST_ACCELERATED != 0 }
+        }
+    }
+
+    /// PTX starts, after comments, with a `.version` line and a `.target` line.
+    pub(crate) fn of_ptx(image: &[u8]) -> Option<Self> {
+        let mut lines = image
+            .split(|&byte| byte == b'\n')
+            .map(<[u8]>::trim_ascii)
+            .filter(|line| !line.is_empty() && !line.starts_with(b"//"));
+        lines.next()?.strip_prefix(b".version")?;
+        let targets = str::from_utf8(lines.next()?.strip_prefix(b".target")?).ok()?;
+        let name = targets.split(',').find_map(|target| target.trim().strip_prefix("sm_"))?;
+        let sm = name.trim_end_matches(char::is_alphabetic).parse().ok()?;
+        Some(Self { sm, exact: name.ends_with('a') })
+    }
+}
+
+impl fmt::Display for CudaTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sm_{}{}", self.sm, if self.exact { "a" } else { "" })
+    }
+}
+
+// The architecture of an AMD code object.
+
+/// Processor names by the low byte of `e_flags`.
+#[rustfmt::skip]
+const PROCESSORS: &[(u8, &str)] = &[
+    (0x20, "gfx600"), (0x21, "gfx601"), (0x22, "gfx700"), (0x23, "gfx701"), (0x24, "gfx702"),
+    (0x25, "gfx703"), (0x26, "gfx704"), (0x28, "gfx801"), (0x29, "gfx802"), (0x2a, "gfx803"),
+    (0x2b, "gfx810"), (0x2c, "gfx900"), (0x2d, "gfx902"), (0x2e, "gfx904"), (0x2f, "gfx906"),
+    (0x30, "gfx908"), (0x31, "gfx909"), (0x32, "gfx90c"), (0x33, "gfx1010"), (0x34, "gfx1011"),
+    (0x35, "gfx1012"), (0x36, "gfx1030"), (0x37, "gfx1031"), (0x38, "gfx1032"), (0x39, "gfx1033"),
+    (0x3a, "gfx602"), (0x3b, "gfx705"), (0x3c, "gfx805"), (0x3d, "gfx1035"), (0x3e, "gfx1034"),
+    (0x3f, "gfx90a"), (0x40, "gfx940"), (0x41, "gfx1100"), (0x42, "gfx1013"), (0x43, "gfx1150"),
+    (0x44, "gfx1103"), (0x45, "gfx1036"), (0x46, "gfx1101"), (0x47, "gfx1102"), (0x48, "gfx1200"),
+    (0x49, "gfx1250"), (0x4a, "gfx1151"), (0x4b, "gfx941"), (0x4c, "gfx942"), (0x4e, "gfx1201"),
+    (0x4f, "gfx950"), (0x51, "gfx9-generic"), (0x52, "gfx10-1-generic"), (0x53, "gfx10-3-generic"),
+    (0x54, "gfx11-generic"), (0x55, "gfx1152"), (0x58, "gfx1153"), (0x59, "gfx12-generic"),
+    (0x5a, "gfx1251"), (0x5f, "gfx9-4-generic"),
+];
+
+/// What code assumes about an optional feature of its processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AmdFeature {
+    /// It runs either way, or the processor has no such feature.
+    Any,
+    /// It needs the feature off.
+    Off,
+    /// It needs the feature on.
+    On,
+}
+
+impl AmdFeature {
+    fn from_bits(bits: u32) -> Self {
+        match bits & 3 {
+            2 => Self::Off,
+            3 => Self::On,
+            _ => Self::Any,
+        }
+    }
+}
+
+/// A processor and the features that code for it assumes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AmdTarget {
+    /// The processor's number in `e_flags`.
+    pub machine: u8,
+    /// Retry of page faults, which unified memory needs.
+    pub xnack: AmdFeature,
+    /// Error correction of on-chip memory.
+    pub sramecc: AmdFeature,
+    /// The code object version.
+    pub code_object_version: u32,
+}
+
+impl AmdTarget {
+    pub(crate) fn of_code_object(header: &Header) -> Self {
+        Self {
+            machine: header.e_flags as u8,
+            xnack: AmdFeature::from_bits(header.e_flags >> 8),
+            sramecc: AmdFeature::from_bits(header.e_flags >> 10),
+            code_object_version: u32::from(header.e_ident[EI_ABIVERSION]) + 2,
+        }
+    }
+
+    /// The processor's name, if it is a known one.
+    pub fn processor(&self) -> Option<&'static str> {
+        PROCESSORS.iter().find(|(machine, _)| *machine == self.machine).map(|(_, name)| *name)
+    }
+}
+
+impl fmt::Display for AmdTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.processor() {
+            Some(name) => f.write_str(name)?,
+            None => write!(f, "AMD processor {:#x}", self.machine)?,
+        }
+        for (name, feature) in [("sramecc", self.sramecc), ("xnack", self.xnack)] {
+            match feature {
+                AmdFeature::Any => {}
+                AmdFeature::Off => write!(f, ":{name}-")?,
+                AmdFeature::On => write!(f, ":{name}+")?,
+            }
+        }
+        Ok(())
     }
 }

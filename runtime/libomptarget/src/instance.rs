@@ -15,7 +15,7 @@ static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
 static INHERITED: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());
 /// Set in a child that was forked while another thread was at work in the runtime. Waiting for that
 /// thread, which the child does not have, would take for ever.
-static IS_TORN: AtomicBool = AtomicBool::new(false);
+static WAS_FORKED_MID_CALL: AtomicBool = AtomicBool::new(false);
 
 /// Runs when this library is loaded, which is before the program can change its environment.
 #[used]
@@ -67,12 +67,12 @@ extern "C" fn in_forked_child() {
         INHERITED.store(parents, Ordering::Release);
     }
     let is_at_rest = leaked(&INHERITED).is_some_and(Runtime::is_at_rest) && findings::is_at_rest();
-    IS_TORN.fetch_or(!is_at_rest, Ordering::Relaxed);
-    findings::start_afresh();
+    WAS_FORKED_MID_CALL.fetch_or(!is_at_rest, Ordering::Relaxed);
+    findings::reset_in_child();
 }
 
-pub(crate) fn is_torn() -> bool {
-    IS_TORN.load(Ordering::Relaxed)
+pub(crate) fn was_forked_mid_call() -> bool {
+    WAS_FORKED_MID_CALL.load(Ordering::Relaxed)
 }
 
 /// The runtime, unless this process has not needed one yet.
@@ -87,7 +87,7 @@ pub(crate) fn runtime() -> &'static Runtime {
 
 #[cold]
 fn create() -> &'static Runtime {
-    if is_torn() {
+    if was_forked_mid_call() {
         report::stop(
             "this process cannot offload: it was forked while another thread was doing so",
         );

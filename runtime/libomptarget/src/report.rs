@@ -97,7 +97,7 @@ pub(crate) fn guarded<T>(body: impl FnOnce() -> T) -> T {
 
 /// Runs a routine that can tell the program of its failure, by returning `failure`.
 pub(crate) fn fallible<T>(routine: &str, failure: T, body: impl FnOnce() -> RoutineResult<T>) -> T {
-    guarded(|| match settled(body) {
+    guarded(|| match with_findings(body) {
         (Ok(value), _) => value,
         (Err(RoutineError::Refused(_)), Explanation::Finding) => failure,
         (Err(RoutineError::Refused(error)), _) => {
@@ -112,7 +112,7 @@ pub(crate) fn fallible<T>(routine: &str, failure: T, body: impl FnOnce() -> Rout
 
 /// Runs a routine whose failure the program could not notice, and so must not survive.
 pub(crate) fn infallible<T>(routine: &str, body: impl FnOnce() -> RoutineResult<T>) -> T {
-    guarded(|| match settled(body) {
+    guarded(|| match with_findings(body) {
         (Ok(value), _) => value,
         (Err(RoutineError::Refused(error) | RoutineError::Fatal(error)), cause) => {
             stop_for(&error, cause, format_args!("{routine}: {error}"))
@@ -122,10 +122,10 @@ pub(crate) fn infallible<T>(routine: &str, body: impl FnOnce() -> RoutineResult<
 
 /// A routine's outcome, and whether a finding has explained its error.
 #[inline]
-fn settled<T>(body: impl FnOnce() -> RoutineResult<T>) -> (RoutineResult<T>, Explanation) {
+fn with_findings<T>(body: impl FnOnce() -> RoutineResult<T>) -> (RoutineResult<T>, Explanation) {
     let outcome = ompt::observed(false, body);
     let error =
         outcome.as_ref().err().map(|(RoutineError::Refused(it) | RoutineError::Fatal(it))| it);
-    let cause = findings::settle(None, error);
+    let cause = findings::report_pending(None, error);
     (outcome, cause)
 }

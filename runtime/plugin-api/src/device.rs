@@ -1,8 +1,8 @@
 //! A started device.
 
 use crate::{
-    Allocation, DeviceAddr, Error, ErrorKind, Global, HostAddr, Image, IndirectCall, Interop,
-    KernelId, Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
+    Allocation, DeviceAddr, Error, ErrorKind, Global, HostAddr, Image, IndirectCall, KernelId,
+    Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
 };
 
 /// A sequence of operations that take effect in order, possibly after their calls return.
@@ -178,4 +178,34 @@ pub fn taken(answer: Result<usize>) -> Result<usize> {
         Err(error) if matches!(error.kind, ErrorKind::KernelFault | ErrorKind::Lost) => Err(error),
         answer => Ok(answer.unwrap_or(0)),
     }
+}
+
+// The driver's own handles, for programs that also call the driver or its libraries.
+
+/// What an `omp_interop_t` shows. A handle that the driver has no use for is zero.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interop {
+    /// OpenMP's identifier of the foreign runtime, such as [`Interop::CUDA`].
+    pub runtime: u32,
+    /// OpenMP's identifier of the vendor, such as [`Interop::NVIDIA`].
+    pub vendor: u32,
+    /// A `CUdevice`, or the address of an `hsa_agent_t`.
+    pub device: usize,
+    /// A `CUcontext`.
+    pub context: usize,
+    /// A `CUstream`, or the address of an `hsa_queue_t`, that only the program queues work on.
+    pub stream: usize,
+}
+
+impl Interop {
+    /// The foreign runtime identifier of the CUDA runtime.
+    pub const CUDA: u32 = 1;
+    /// That of the HSA runtime.
+    pub const HSA: u32 = 7;
+
+    /// OpenMP's vendor identifier of AMD.
+    pub const AMD: u32 = 1;
+    /// That of NVIDIA.
+    pub const NVIDIA: u32 = 11;
 }

@@ -66,18 +66,39 @@ pub struct Transfer {
 /// The two ends of a copy.
 #[repr(C, u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each has a source, `from`, and a destination, `to`")]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Route {
     /// From the host to this device.
-    ToDevice { from: HostAddr, to: DeviceAddr },
+    ToDevice {
+        /// The first byte to read.
+        from: HostAddr,
+        /// The first byte to write.
+        to: DeviceAddr,
+    },
     /// From this device to the host.
-    FromDevice { from: DeviceAddr, to: HostAddr },
+    FromDevice {
+        /// The first byte to read.
+        from: DeviceAddr,
+        /// The first byte to write.
+        to: HostAddr,
+    },
     /// Within this device. The two ranges do not overlap.
-    OnDevice { from: DeviceAddr, to: DeviceAddr },
+    OnDevice {
+        /// The first byte to read.
+        from: DeviceAddr,
+        /// The first byte to write.
+        to: DeviceAddr,
+    },
     /// From this device to the started device with index `peer` in the same plugin. A device may
     /// answer `Unsupported`; the runtime then copies through the host.
-    ToPeer { from: DeviceAddr, to: DeviceAddr, peer: u32 },
+    ToPeer {
+        /// The first byte to read.
+        from: DeviceAddr,
+        /// The first byte to write.
+        to: DeviceAddr,
+        /// The other device's index.
+        peer: u32,
+    },
 }
 
 impl Route {

@@ -66,7 +66,7 @@ pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
     } else {
         (None, None)
     };
-    let outcome = match run.attend(prints_profile)? {
+    let outcome = match run.supervise(prints_profile)? {
         Ok(outcome) => outcome,
         Err(not_started) => return Ok(not_started.report()),
     };

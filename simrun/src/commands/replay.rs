@@ -34,7 +34,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
     let outcome =
-        match Run::new(command, &variables)?.apart_from_shell().with_events()?.attend(false)? {
+        match Run::new(command, &variables)?.apart_from_shell().with_events()?.supervise(false)? {
             Ok(outcome) => outcome,
             Err(not_started) => return Ok(not_started.report()),
         };

@@ -35,6 +35,7 @@ impl Capture {
         Self { copy: Some(file), ..Self::default() }
     }
 
+    /// Takes the next bytes of the stream.
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         if let Some(longest) = self.unseen.iter().map(String::len).max() {
             self.window.extend(bytes);

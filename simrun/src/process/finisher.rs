@@ -31,7 +31,7 @@ impl Finisher {
             return Ok((state, Self { process, _lifeline: lifeline }));
         }
         drop(lifeline);
-        super::attend::release_streams(keeps_stdout);
+        super::supervise::release_streams(keeps_stdout);
         // Launchers kill whole process groups.
         _ = rustix::process::setsid();
         _ = watched.read_to_end(&mut Vec::new());

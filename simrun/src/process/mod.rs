@@ -1,31 +1,30 @@
 //! Running other programs: in our place, or under watch with a time-out.
 
-mod attend;
 mod capture;
 mod finisher;
-mod group;
 pub mod interrupt;
+mod supervise;
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use simrun_sys::limits;
 use tempfile::TempDir;
 
-pub use attend::{attend, end_like, is_debugged};
-pub use capture::Capture;
-pub use finisher::Finisher;
-use group::Group;
-pub use group::write_executable;
-
+pub use self::capture::Capture;
+pub use self::finisher::Finisher;
+pub use self::supervise::{end_like, is_debugged, supervise};
 use crate::text;
 
 /// How long a test or a scenario's program may run when the user names no limit.
@@ -35,15 +34,18 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(20);
 
 /// How long to go on reading after the end. A process that left the group could write for ever.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 /// How a watched program ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
+    /// It exited with this status.
     Exited(i32),
+    /// This signal killed it.
     Killed(i32),
     /// It was killed by a signal that was sent to us as well, such as that of Ctrl-C.
     Interrupted(i32),
+    /// It was still running after this long, and has been killed.
     TimedOut(Duration),
 }
 
@@ -66,8 +68,11 @@ impl fmt::Display for Ending {
 
 /// A watched program's ending and output.
 pub struct Finished {
+    /// How it ended.
     pub ending: Ending,
+    /// Its standard output.
     pub stdout: Capture,
+    /// Its standard error.
     pub stderr: Capture,
 }
 
@@ -77,6 +82,7 @@ impl Finished {
         Self { ending, stdout: Capture::default(), stderr: Capture::default() }
     }
 
+    /// Whether it exited with status 0.
     pub fn succeeded(&self) -> bool {
         self.ending == Ending::Exited(0)
     }
@@ -144,6 +150,11 @@ pub fn watch_into(
         [group.leader.stdout.take().map(Into::into), group.leader.stderr.take().map(Into::into)];
     let mut streams = Streams { pipes: pipes.map(|pipe| pipe.map(File::from)), captures };
 
+    let mut pause = TICK / 512;
+    let mut next_pause = || {
+        pause = TICK.min(pause * 2);
+        pause
+    };
     let timed_out = loop {
         interrupt::check()?;
         if group.leader_has_exited()? {
@@ -153,16 +164,17 @@ pub fn watch_into(
             break true;
         }
         // Closed pipes mostly mean that the exit is a moment away.
-        streams.read(if streams.pipes.iter().any(Option::is_some) { TICK } else { TICK / 10 })?;
+        let is_open = streams.pipes.iter().any(Option::is_some);
+        streams.read(if is_open { TICK } else { next_pause() })?;
     };
     let exit = Instant::now();
     while !timed_out && has_stragglers(exit.elapsed()) {
         interrupt::check()?;
-        streams.read(TICK / 10)?;
+        streams.read(next_pause())?;
     }
     let status = group.end()?;
     let end = Instant::now();
-    while streams.read(Duration::ZERO)? && end.elapsed() < LAST_WORDS {}
+    while streams.read(Duration::ZERO)? && end.elapsed() < DRAIN_TIME {}
 
     let ending = match status.code() {
         Some(status) => Ending::Exited(status),
@@ -191,12 +203,12 @@ struct Streams {
 }
 
 impl Streams {
-    /// Waits up to `patience` for either pipe, reads what is there, and says whether anything was.
-    fn read(&mut self, patience: Duration) -> Result<bool> {
+    /// Waits up to `timeout` for either pipe, reads what is there, and says whether anything was.
+    fn read(&mut self, timeout: Duration) -> Result<bool> {
         let open = self.pipes.iter().flatten();
         let mut polled: Vec<_> = open.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
-        let patience = Timespec::try_from(patience)?;
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&patience)))?;
+        let timeout = Timespec::try_from(timeout)?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&timeout)))?;
         let ready: Vec<bool> = polled.iter().map(|pipe| !pipe.revents().is_empty()).collect();
 
         let open = self.pipes.iter_mut().zip(&mut self.captures).filter(|(pipe, _)| pipe.is_some());
@@ -209,5 +221,54 @@ impl Streams {
             }
         }
         Ok(ready.contains(&true))
+    }
+}
+
+// A child and all that it starts, as one process group that cannot outlive its owner.
+
+/// A child that is forked while a file is open for writing keeps anyone from running that file.
+static FORKING: RwLock<()> = RwLock::new(());
+
+/// Writes a new file that can be run at once, whatever other threads are starting.
+pub fn write_executable(path: &Path, content: &[u8]) -> io::Result<()> {
+    let _no_forks = FORKING.write();
+    OpenOptions::new().write(true).create_new(true).mode(0o700).open(path)?.write_all(content)
+}
+
+pub struct Group {
+    pub leader: Child,
+    has_ended: bool,
+}
+
+impl Group {
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+        // If we are killed outright, at least the leader goes with us.
+        let die_with_parent = || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(die_with_parent) };
+        let _forking = FORKING.read();
+        Ok(Self { leader: command.process_group(0).spawn()?, has_ended: false })
+    }
+
+    /// Whether the leader is done. It stays a zombie, so that the group's number stays ours.
+    pub fn leader_has_exited(&self) -> io::Result<bool> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        Ok(process::waitid(WaitId::Pid(Pid::from_child(&self.leader)), options)?.is_some())
+    }
+
+    /// Kills whatever is left, and gives the leader's status.
+    pub fn end(&mut self) -> io::Result<ExitStatus> {
+        if !std::mem::replace(&mut self.has_ended, true) {
+            _ = process::kill_process_group(Pid::from_child(&self.leader), Signal::KILL);
+            // The leader may have moved to another group.
+            _ = self.leader.kill();
+        }
+        self.leader.wait()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        _ = self.end();
     }
 }

@@ -24,7 +24,7 @@ pub struct Activity<'a> {
     pub destination: u32,
     /// Whether code that the runtime cannot see may use the memory: that of a construct with
     /// `use_device_ptr`, or an allocation that the host reaches too.
-    pub is_lent: bool,
+    pub is_exposed: bool,
 }
 
 /// The kinds of [`Activity`]. The first four are constructs.
@@ -89,8 +89,8 @@ impl<'a> Activity<'a> {
             Directive::ExitData => Kind::ExitData,
             Directive::Update => Kind::Update,
         };
-        let is_lent = items.iter().any(|item| item.returns_address);
-        Self { kind, device, name: site, is_lent, ..Self::default() }
+        let is_exposed = items.iter().any(|item| item.returns_address);
+        Self { kind, device, name: site, is_exposed, ..Self::default() }
     }
 
     pub fn of_work(device: u32, work: Work<'a>, variable: &'a str) -> Self {
@@ -109,8 +109,8 @@ impl<'a> Activity<'a> {
             Work::Load { origin, .. } => Self { name: origin, ..of(Kind::Load, 0, 0) },
             Work::Kernel(name, _) => Self { name, ..of(Kind::Kernel, 0, 0) },
             Work::Allocate { kind, len, host, .. } => {
-                let is_lent = kind != MemoryKind::Device;
-                Self { host: host.0 as u64, is_lent, ..of(Kind::Allocate, 0, len) }
+                let is_exposed = kind != MemoryKind::Device;
+                Self { host: host.0 as u64, is_exposed, ..of(Kind::Allocate, 0, len) }
             }
             Work::Free(address) => of(Kind::Free, address.0, 0),
             Work::Fill { address, len, .. } => of(Kind::Fill, address.0, len),

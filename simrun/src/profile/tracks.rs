@@ -48,7 +48,7 @@ impl<'a> Process<'a> {
         // An address can be handed out again before the free that gave it back has returned.
         let mut changes: Vec<_> = (self.spans.iter())
             .filter_map(|span| match (span.kind, span.outcome) {
-                (Kind::Allocate, Outcome::Done) if !span.is_lent => Some((span.end, span)),
+                (Kind::Allocate, Outcome::Done) if !span.is_exposed => Some((span.end, span)),
                 (Kind::Free, Outcome::Done) => Some((span.start, span)),
                 _ => None,
             })

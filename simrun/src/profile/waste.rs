@@ -73,9 +73,9 @@ pub(crate) fn find(spans: &[Span<'_>]) -> Verdicts {
         let device = devices.entry(span.device).or_default();
         match span.kind {
             Kind::Kernel => device.use_all(span),
-            kind if kind.is_construct() && span.is_lent => device.use_all(span),
+            kind if kind.is_construct() && span.is_exposed => device.use_all(span),
             _ if span.outcome != Outcome::Done => {}
-            Kind::Allocate if !span.is_lent => device.allocate(index, span, &mut verdicts),
+            Kind::Allocate if !span.is_exposed => device.allocate(index, span, &mut verdicts),
             Kind::Free => device.free(span, spans, &mut verdicts),
             Kind::ToDevice | Kind::FromDevice => device.copy(index, spans, &mut verdicts),
             Kind::Fill => device.forget(span, spans),

@@ -2,7 +2,6 @@
 
 mod arguments;
 pub mod check;
-mod find;
 mod flang;
 mod probe;
 
@@ -13,11 +12,11 @@ use std::process::Command;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use self::arguments::Arguments;
+pub use self::flang::Flang;
+pub use self::probe::find;
 use crate::cache;
 use crate::runtime::{EXEC_ONLY, Runtime};
-use arguments::Arguments;
-pub use find::find;
-pub use flang::Flang;
 
 /// The link to libomp in a support folder.
 const LIBOMP: &str = "libomp.so";

@@ -1,17 +1,65 @@
-//! Finding out whether a compiler works, or what it lacks. A good answer is cached.
+//! Finding a clang that can build offload programs, and remembering what is known about it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::find::candidates;
 use super::{Compiler, LIBOMP, Language};
 use crate::releases::CLANG_VERSIONS;
 use crate::runtime::Runtime;
-use crate::{cache, process, prune};
+use crate::{cache, process};
+
+/// The compiler for a language. C++ follows `SIMRUN_CC` unless `SIMRUN_CXX` is set.
+pub fn find(language: Language, runtime: &Runtime) -> Result<Compiler> {
+    let variables: &[&str] = match language {
+        Language::C => &["SIMRUN_CC"],
+        Language::Cxx => &["SIMRUN_CXX", "SIMRUN_CC"],
+    };
+    for variable in variables {
+        if let Some(name) = env::var_os(variable).filter(|name| !name.is_empty()) {
+            return which::which(&name)
+                .ok()
+                .context("there is no such program")
+                .and_then(|path| probe(&path, runtime))
+                .with_context(|| format!("cannot use {variable}={}", name.display()));
+        }
+    }
+    newest(runtime)
+}
+
+/// The clangs on `PATH`, each with the newest version that it could be, in falling order of that.
+pub fn candidates() -> impl Iterator<Item = (PathBuf, u32)> {
+    let mut names: Vec<_> =
+        CLANG_VERSIONS.rev().map(|version| (format!("clang-{version}"), version)).collect();
+    names.insert(1, ("clang".to_owned(), *CLANG_VERSIONS.end()));
+    names.into_iter().filter_map(|(name, version)| Some((which::which(name).ok()?, version)))
+}
+
+fn newest(runtime: &Runtime) -> Result<Compiler> {
+    let mut best: Option<Compiler> = None;
+    let mut refusals = String::new();
+    for (path, version) in candidates() {
+        if best.as_ref().is_some_and(|best| best.version >= version) {
+            break;
+        }
+        match probe(&path, runtime) {
+            Ok(compiler) => best = Some(compiler),
+            Err(cause) => refusals += &format!("\n  {}: {cause:#}", path.display()),
+        }
+    }
+    let (oldest, newest) = CLANG_VERSIONS.into_inner();
+    match best {
+        Some(compiler) => Ok(compiler),
+        None if refusals.is_empty() => bail!(
+            "no clang {oldest} to {newest} is on PATH: install one (on Debian: apt install \
+             clang-{oldest} clang-tools-{oldest} libomp-{oldest}-dev), or name it in SIMRUN_CC"
+        ),
+        None => bail!("no clang on PATH can build offload programs{refusals}"),
+    }
+}
 
 const LIMIT: Duration = Duration::from_secs(120);
 
@@ -39,7 +87,7 @@ pub fn probe(path: &Path, runtime: &Runtime) -> Result<Compiler> {
     };
     if let Some(compiler) = cached.filter(is_whole) {
         for used in [&record, &compiler.support] {
-            _ = prune::mark_used(used);
+            _ = cache::mark_used(used);
         }
         return Ok(compiler);
     }
@@ -47,10 +95,10 @@ pub fn probe(path: &Path, runtime: &Runtime) -> Result<Compiler> {
     build_trial(&compiler, runtime)?;
     cache::create_folder(&records)?;
     cache::write(&record, &serde_json::to_vec(&compiler)?)?;
-    prune::mark_used(&record)?;
-    prune::within(&records, &prune::COMPILERS, |_| true);
+    cache::mark_used(&record)?;
+    cache::within(&records, &cache::COMPILERS, |_| true);
     // Programs find libomp through a support folder, so it stays for as long as that libomp does.
-    prune::within(&root, &prune::COMPILERS, |folder| {
+    cache::within(&root, &cache::COMPILERS, |folder| {
         let libomp = folder.join(LIBOMP);
         libomp.is_symlink() && !libomp.exists()
     });

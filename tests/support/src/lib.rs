@@ -10,9 +10,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-/// Starts the container in which a program carries a device image.
-const CONTAINER_MAGIC: &[u8] = b"\x10\xFF\x10\xAD";
-
 /// The folder of built files, beside the running test.
 pub fn cache() -> PathBuf {
     let folder = std::env::current_exe().expect("the test has a path").with_file_name("compiled");
@@ -51,12 +48,7 @@ pub fn runtime_folder() -> &'static Path {
 /// The first device image in a program.
 pub fn device_image(program: PathBuf) -> Vec<u8> {
     let file = fs::read(program).expect("the compiler wrote it");
-    let start = file.windows(4).position(|bytes| bytes == CONTAINER_MAGIC);
-    let container = &file[start.expect("the program has a device image")..];
-    let word =
-        |at: usize| usize::from_le_bytes(*container[at..].first_chunk().expect("it is whole"));
-    let entry = word(16);
-    container[word(entry + 24)..][..word(entry + 32)].to_vec()
+    simrun_image::first_image_in(&file).expect("the program has a device image").to_vec()
 }
 
 /// The file for a key, which the first thread or process to ask makes while the others wait.

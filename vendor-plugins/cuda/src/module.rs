@@ -65,7 +65,7 @@ impl GpuModule for Module {
         // kernels to do so. One of those may in turn be waiting for the new one, so all are loaded
         // now.
         let cuda = context.enter()?;
-        for name in names.iter().filter(|name| name.starts_with("__omp_offloading_")) {
+        for name in names.iter().filter(|name| name.starts_with(simrun_image::KERNEL_PREFIX)) {
             if !name.ends_with("_environment") {
                 memory.retry_if_full(|| cuda.function(&handle, name))?;
             }

@@ -53,7 +53,7 @@ impl ImageSymbols {
                     symbols.names.push(name.into());
                 }
                 if let Some(kernel) = name.strip_suffix(KernelEnvironment::SUFFIX)
-                    && kernel.starts_with("__omp_offloading_")
+                    && kernel.starts_with(simrun_image::KERNEL_PREFIX)
                     && symbol.st_type() != STT_FUNC
                 {
                     let bytes = contents(image, &elf, &symbol)

@@ -1,39 +1,13 @@
 //! Pointers inside mappings that point to other mappings.
 
 use simrun_plugin_api::{DeviceAddr, HostAddr};
-use smallvec::SmallVec;
 
-use super::attached::Attached;
-use super::entries::{Handle, Key, Mapping, Owner, Ticket};
+use super::entries::{Handle, Key, Mapping, Owner, Pointers, Ticket};
 use super::reserve::Reservation;
 use super::table::Table;
 use super::transfer::Transfers;
 use crate::stream::POINTER_SIZE;
 use crate::{DeviceEvent, ItemKind, MapFlags, MapItem};
-
-/// What few mappings need, kept out of line.
-#[derive(Default)]
-pub(super) struct Pointers {
-    /// Copies leave these alone.
-    attached: Attached,
-    /// The mappings that exist only to store a pointer to this one.
-    pub(super) holders: SmallVec<[Handle; 1]>,
-    /// Whether a write of one has failed, so that the device may hold another value than `attached`.
-    is_in_doubt: bool,
-}
-
-impl Mapping {
-    /// The attached pointers that lie wholly in `begin..end`, by their offsets from `begin`, unsorted.
-    pub(super) fn attached_in(
-        &self,
-        begin: HostAddr,
-        end: HostAddr,
-    ) -> impl Iterator<Item = (usize, DeviceAddr)> {
-        (self.pointers.iter().flat_map(move |pointers| pointers.attached.within(begin..end)))
-            .filter(move |(at, _)| *at + POINTER_SIZE <= end)
-            .map(move |(at, value)| (at - begin, value))
-    }
-}
 
 /// What a construct's attachments have changed, in case its copies fail.
 #[derive(Default)]

@@ -1,17 +1,18 @@
 //! A construct's hold on its mappings, from reserving them until its first copies have been made.
 
-use simrun_plugin_api::{DeviceAddr, MemoryKind};
+use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
+use smallvec::SmallVec;
 
 use super::attach::Attachments;
-use super::commit::Addresses;
-use super::entries::{Key, Ticket};
+use super::entries::{Key, Owner, Ticket};
 use super::exit::{Leaving, Release, release};
-use super::reserve::{PerItem, Reservation};
-use super::transfer::{Direction, Transfers};
+use super::reserve::{Reservation, allocation_like};
+use super::table::PerItem;
+use super::transfer::{Direction, Patch, Transfers};
 use super::transit::release_event;
 use crate::devices::Active;
-use crate::stream::Stream;
-use crate::{Construct, Directive, Error, MapFlags, MapItem, Result};
+use crate::stream::{POINTER_SIZE, Stream};
+use crate::{Construct, DeviceEvent, Directive, Error, ItemKind, MapFlags, MapItem, Result};
 
 /// Where a construct's items are mapped. It is filled in place, since it is large to move.
 #[derive(Default)]
@@ -40,7 +41,7 @@ impl Entered {
         let mappings = &device.slot.mappings;
         let is_target = directive == Directive::Target;
 
-        let mut table = mappings.lock_settled(device, items)?;
+        let mut table = mappings.lock_when_idle(device, items)?;
         table.kernels += u64::from(is_target);
         if items.is_empty() {
             return Ok(());
@@ -162,5 +163,141 @@ impl Entered {
         for &address in unused.iter().chain(&self.private) {
             let _ = device.free(MemoryKind::Device, address);
         }
+    }
+}
+
+// The second half of entering, which cannot fail: count, attach, and plan the copies.
+
+/// Device addresses, as a kernel takes them.
+pub(crate) type Addresses = SmallVec<[u64; 16]>;
+
+impl Reservation<'_> {
+    /// Adds the device address of each item with the `wanted` flag. `private` is the memory of the
+    /// private ones.
+    #[inline]
+    pub(super) fn locate(
+        &self,
+        items: &[MapItem<'_>],
+        wanted: MapFlags,
+        private: &[DeviceAddr],
+        addresses: &mut Addresses,
+    ) {
+        let (entries, mut private) = (&self.table.entries, private.iter());
+        addresses.extend(items.iter().zip(self.keys.iter()).filter_map(|(item, key)| {
+            let address = match key {
+                _ if item.is_private() => private_base(item, *private.next()?),
+                _ if !item.has(wanted) => return None,
+                Some(key) => entries[*key].translate(item.base),
+                None if item.has(MapFlags::NULL_IF_ABSENT) => DeviceAddr::NULL,
+                None => DeviceAddr(item.base.0),
+            };
+            item.has(wanted).then_some(address.0 as u64)
+        }));
+    }
+
+    #[inline]
+    pub(super) fn commit<'a>(
+        &mut self,
+        items: &[MapItem<'a>],
+        uploads: &mut Transfers<'a>,
+        attachments: &mut Attachments,
+    ) {
+        let (device, ticket, table) = (self.device, self.ticket, &mut *self.table);
+        let (mut has_pointers, is_heard) = (false, device.events.wants(crate::Detail::Events));
+        for (item, key) in items.iter().zip(self.keys.iter()) {
+            has_pointers |= item.pointer.is_some();
+            if !item.is_counted() {
+                continue;
+            }
+            let Some(key) = *key else {
+                device.emit(|| DeviceEvent::Absent(item.describe()));
+                continue;
+            };
+            let mapping = &mut table.entries[key];
+            let (is_new, hold) = (mapping.created == ticket, item.has(MapFlags::HOLD));
+            if (hold || matches!(mapping.owner, Owner::Runtime))
+                && std::mem::replace(&mut mapping.counted[usize::from(hold)], ticket) != ticket
+            {
+                if hold {
+                    mapping.holds += 1
+                } else {
+                    mapping.count += 1
+                }
+                if is_heard && !is_new {
+                    device.emit(|| DeviceEvent::Counted(mapping.view(&table.texts)));
+                }
+            }
+            if (is_new || item.has(MapFlags::ALWAYS)) && item.has(MapFlags::TO) && item.len > 0 {
+                mapping.transit = ticket;
+                uploads.add((key, mapping), item.begin, item.end(), item.name);
+            }
+        }
+        if is_heard {
+            for &key in &self.created {
+                device.emit(|| DeviceEvent::Mapped(table.view(key)));
+            }
+        }
+        if has_pointers {
+            for (index, item) in items.iter().enumerate() {
+                if let Some(pointer) =
+                    item.pointer.filter(|_| !matches!(item.kind, ItemKind::Private))
+                {
+                    self.attach(item, (pointer, self.keys[index]), uploads, attachments);
+                }
+            }
+        }
+        // New mappings first: if a copy into one fails, no older data has been overwritten yet.
+        uploads.plan(self.table, ticket);
+    }
+}
+
+// The copies that a kernel gets for itself, which belong to no mapping.
+
+/// The base and first byte of what a private item copies.
+fn original(item: &MapItem<'_>) -> (HostAddr, HostAddr) {
+    item.pointer.map_or((item.base, item.begin), |pointer| (pointer, pointer))
+}
+
+/// The counterpart of a private item's base, given its memory.
+pub(super) fn private_base(item: &MapItem<'_>, memory: DeviceAddr) -> DeviceAddr {
+    let (base, host) = original(item);
+    memory + (base - host)
+}
+
+impl Reservation<'_> {
+    /// Allocates the private copies, adds their memory to `private` and plans their contents.
+    #[inline(never)]
+    pub(super) fn make_private<'a>(
+        &self,
+        items: &[MapItem<'a>],
+        private: &mut Vec<DeviceAddr>,
+        uploads: &mut Transfers<'a>,
+    ) -> Result<()> {
+        for item in items.iter().filter(|item| item.is_private()) {
+            let (base, host) = original(item);
+            let request = allocation_like(base, host, item.len);
+            let address =
+                (self.device.allocate(request, (host, item.name), || self.table.bytes_in_use()))
+                    .map_err(|error| error.with_item(item))?;
+            private.push(address);
+            if item.has(MapFlags::TO) || item.pointer.is_some() {
+                let patches = self.translated_pointers(items, host, item.len);
+                uploads.add_private((host, address), item.len, &patches, item.name);
+            }
+        }
+        Ok(())
+    }
+
+    /// The pointers in a private copy that lead to mapped data, such as a lambda's captures.
+    fn translated_pointers(&self, items: &[MapItem<'_>], host: HostAddr, len: usize) -> Vec<Patch> {
+        let mut patches: Vec<_> = (items.iter().zip(self.keys.iter()))
+            .filter_map(|(item, key)| {
+                Some((item.pointer? - host, self.table.entries[(*key)?].translate(item.base)))
+            })
+            .filter(|(offset, _)| offset.saturating_add(POINTER_SIZE) <= len)
+            .collect();
+        patches.sort_unstable();
+        patches.dedup_by_key(|(offset, _)| *offset);
+        patches
     }
 }

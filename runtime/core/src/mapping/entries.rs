@@ -1,12 +1,15 @@
 //! Mappings, and the places that they are kept in.
 
-use std::ops::{Index, IndexMut};
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use simrun_plugin_api::{DeviceAddr, HostAddr};
+use smallvec::SmallVec;
 
-use super::attach::Pointers;
-use super::texts::{TextId, Texts};
 use crate::registry::Sequence;
+use crate::stream::POINTER_SIZE;
 use crate::{MappingView, Site, VariableName};
 
 /// Numbers each visit of a construct to the table, from 1.
@@ -112,6 +115,30 @@ impl Mapping {
     }
 }
 
+/// The pointers in a mapping, and to it. Few mappings have any, so these are kept out of line.
+#[derive(Default)]
+pub(super) struct Pointers {
+    /// The attached pointers in it, which copies leave alone.
+    pub(super) attached: Attached,
+    /// The mappings that exist only to store a pointer to this one.
+    pub(super) holders: SmallVec<[Handle; 1]>,
+    /// Whether a write of one has failed, so that the device may hold another value than `attached`.
+    pub(super) is_in_doubt: bool,
+}
+
+impl Mapping {
+    /// The attached pointers that lie wholly in `begin..end`, by their offsets from `begin`, unsorted.
+    pub(super) fn attached_in(
+        &self,
+        begin: HostAddr,
+        end: HostAddr,
+    ) -> impl Iterator<Item = (usize, DeviceAddr)> {
+        (self.pointers.iter().flat_map(move |pointers| pointers.attached.within(begin..end)))
+            .filter(move |(at, _)| *at + POINTER_SIZE <= end)
+            .map(move |(at, value)| (at - begin, value))
+    }
+}
+
 /// A slab whose values are made and dropped in place. Moving them cost more than all else that a
 /// new mapping needs.
 #[derive(Default)]
@@ -178,5 +205,106 @@ impl IndexMut<Key> for Entries {
     #[inline]
     fn index_mut(&mut self, key: Key) -> &mut Mapping {
         &mut self.places[key as usize]
+    }
+}
+
+// The device's value of each attached pointer in one mapping.
+
+/// Mappers and loops attach in ascending order, which costs only a push. No pointer is in both parts.
+#[derive(Default)]
+pub(super) struct Attached {
+    ascending: Vec<(HostAddr, DeviceAddr)>,
+    others: BTreeMap<HostAddr, DeviceAddr>,
+}
+
+impl Attached {
+    /// Returns the pointer's earlier value.
+    #[inline]
+    pub(super) fn insert(&mut self, pointer: HostAddr, value: DeviceAddr) -> Option<DeviceAddr> {
+        let is_last = self.ascending.last().is_none_or(|(last, _)| *last < pointer);
+        if is_last && !self.others.contains_key(&pointer) {
+            self.ascending.push((pointer, value));
+            return None;
+        }
+        match self.position(pointer) {
+            Ok(position) => Some(std::mem::replace(&mut self.ascending[position].1, value)),
+            Err(_) => self.others.insert(pointer, value),
+        }
+    }
+
+    pub(super) fn remove(&mut self, pointer: HostAddr) -> Option<DeviceAddr> {
+        match self.position(pointer) {
+            Ok(position) => Some(self.ascending.remove(position).1),
+            Err(_) => self.others.remove(&pointer),
+        }
+    }
+
+    /// The pointers that start in a range, in two ascending runs.
+    pub(super) fn within(
+        &self,
+        range: Range<HostAddr>,
+    ) -> impl Iterator<Item = (HostAddr, DeviceAddr)> {
+        let [start, end] =
+            [range.start, range.end].map(|at| self.position(at).unwrap_or_else(|gap| gap));
+        let others = self.others.range(range).map(|(pointer, value)| (*pointer, *value));
+        self.ascending[start..end].iter().copied().chain(others)
+    }
+
+    fn position(&self, pointer: HostAddr) -> Result<usize, usize> {
+        self.ascending.binary_search_by_key(&pointer, |(at, _)| *at)
+    }
+}
+
+// Copies of the compiler's names and sites, since a mapping can outlive the library that made it.
+
+/// A text's number. The default stands for the empty text.
+#[derive(Clone, Copy, Default)]
+pub(super) struct TextId(u32);
+
+/// Each distinct text, kept for good: a program has only so many.
+#[derive(Default)]
+pub(super) struct Texts {
+    by_number: Vec<Arc<[u8]>>,
+    numbers: FxHashMap<Arc<[u8]>, TextId>,
+}
+
+impl Texts {
+    #[inline]
+    pub(super) fn intern(&mut self, text: &[u8]) -> TextId {
+        if text.is_empty() { TextId::default() } else { self.number(text) }
+    }
+
+    #[inline(never)]
+    fn number(&mut self, text: &[u8]) -> TextId {
+        self.numbers.get(text).copied().unwrap_or_else(|| {
+            let copy = Arc::<[u8]>::from(text);
+            self.by_number.push(copy.clone());
+            *self.numbers.entry(copy).or_insert(TextId(self.by_number.len() as u32))
+        })
+    }
+
+    pub(super) fn get(&self, TextId(number): TextId) -> &[u8] {
+        number.checked_sub(1).map_or(&[], |index| &self.by_number[index as usize])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_map_in_any_order() {
+        let (mut attached, mut map) = (Attached::default(), BTreeMap::new());
+        for step in 0..2000 {
+            let (pointer, value) = (HostAddr(step * step / 7 % 23), DeviceAddr(step));
+            match step % 3 {
+                0 => assert_eq!(attached.remove(pointer), map.remove(&pointer)),
+                _ => assert_eq!(attached.insert(pointer, value), map.insert(pointer, value)),
+            }
+            let range = HostAddr(step % 5)..HostAddr(step % 19 + 5);
+            let mut found: Vec<_> = attached.within(range.clone()).collect();
+            found.sort();
+            assert!(found.iter().map(|(at, value)| (at, value)).eq(map.range(range)));
+        }
     }
 }

@@ -4,7 +4,7 @@ use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
 
 use super::Mappings;
 use super::entries::{Key, Mapping, Owner};
-use super::reserve::PerItem;
+use super::table::PerItem;
 use super::table::Table;
 use crate::devices::Active;
 use crate::registry::Sequence;
@@ -85,7 +85,7 @@ impl Mappings {
         len: usize,
         address: DeviceAddr,
     ) -> Result<()> {
-        let mut table = self.lock_settled(device, &[])?;
+        let mut table = self.lock_when_idle(device, &[])?;
         let end = begin + len;
         if let Some(span) = table.last_overlap(begin, end) {
             let existing = &table.entries[span.key];

@@ -10,20 +10,14 @@
 //! transit while waiting for another. Transit ends before a kernel starts, or is left to an event
 //! ahead of the kernel, since that kernel may wait for another that maps the same data.
 
-mod allocate;
 mod attach;
-mod attached;
-mod commit;
-mod ending;
 mod enter;
 mod entries;
 mod exit;
 mod explicit;
 mod index;
-mod private;
 mod reserve;
 mod table;
-mod texts;
 mod transfer;
 mod transit;
 mod update;

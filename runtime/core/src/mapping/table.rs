@@ -1,15 +1,18 @@
 //! The mappings of one device, which never overlap, and lookups among them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
+use rustc_hash::FxHashMap;
+use simrun_plugin_api::{DeviceAddr, Event, HostAddr, MemoryKind};
+use smallvec::SmallVec;
 
-use super::entries::{Entries, Key, Mapping, Owner, Ticket};
+use super::entries::{Entries, Key, Mapping, Owner, Texts, Ticket};
 use super::index::{Index, Span};
-use super::texts::Texts;
-use super::transit::Transits;
-use super::update::Pins;
 use crate::MappingView;
+
+/// One value for each item of a construct; few constructs need the heap for it.
+pub(super) type PerItem<T> = SmallVec<[T; 12]>;
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -135,5 +138,56 @@ impl Table {
         } else {
             None
         }
+    }
+}
+
+/// A construct's ticket, with the event that follows its copies once they are all queued.
+pub(super) type Transit = (Ticket, Option<Arc<Event>>);
+
+/// The constructs that are copying now: at most one for each thread.
+#[derive(Default)]
+pub(super) struct Transits {
+    pub(super) open: Vec<Transit>,
+    pub(super) waiters: usize,
+}
+
+impl Transits {
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn open(&mut self, ticket: Ticket) {
+        self.open.push((ticket, None));
+    }
+}
+
+/// The device memory that updates are copying to or from.
+#[derive(Default)]
+pub(super) struct Pins(FxHashMap<DeviceAddr, Pin>);
+
+#[derive(Default)]
+struct Pin {
+    count: usize,
+    is_unmapped: bool,
+}
+
+impl Pins {
+    /// Notes that the mapping of `memory` has ended. Returns the memory if it can be freed now.
+    #[inline]
+    pub(super) fn unmap(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
+        let Some(pin) = self.0.get_mut(&memory) else { return Some(memory) };
+        pin.is_unmapped = true;
+        None
+    }
+
+    pub(super) fn pin(&mut self, memory: DeviceAddr) {
+        self.0.entry(memory).or_default().count += 1;
+    }
+
+    /// Returns the memory if the caller must free it.
+    pub(super) fn unpin(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
+        let pin = self.0.get_mut(&memory)?;
+        pin.count -= 1;
+        (pin.count == 0 && self.0.remove(&memory)?.is_unmapped).then_some(memory)
     }
 }

@@ -3,7 +3,7 @@
 use simrun_plugin_api::{DeviceAddr, HostAddr, Route, Transfer};
 
 use super::entries::{Key, Mapping, Ticket};
-use super::reserve::PerItem;
+use super::table::PerItem;
 use super::table::Table;
 use crate::devices::Batch;
 use crate::stream::{POINTER_SIZE, Stream, gaps};

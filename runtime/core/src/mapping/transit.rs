@@ -7,30 +7,10 @@ use simrun_plugin_api::Event;
 use super::Mappings;
 use super::TableGuard;
 use super::entries::{Key, Ticket};
-use super::table::Table;
+use super::table::{Table, Transit};
 use crate::devices::Active;
 use crate::stream::POINTER_SIZE;
 use crate::{Cause, ItemKind, MapItem, Operation, Result};
-
-/// A construct's ticket, with the event that follows its copies once they are all queued.
-type Transit = (Ticket, Option<Arc<Event>>);
-
-/// The constructs that are copying now: at most one for each thread.
-#[derive(Default)]
-pub(super) struct Transits {
-    open: Vec<Transit>,
-    waiters: usize,
-}
-
-impl Transits {
-    pub(super) fn is_empty(&self) -> bool {
-        self.open.is_empty()
-    }
-
-    pub(super) fn open(&mut self, ticket: Ticket) {
-        self.open.push((ticket, None));
-    }
-}
 
 impl Table {
     fn transit_of(&self, key: Key) -> Option<&Transit> {
@@ -56,7 +36,7 @@ impl Table {
 impl Mappings {
     /// Locks the table at a moment when nothing that the items touch is in transit.
     #[inline]
-    pub(super) fn lock_settled(
+    pub(super) fn lock_when_idle(
         &self,
         device: Active<'_>,
         items: &[MapItem<'_>],

@@ -5,11 +5,10 @@
 //! the table as usual, and the last update that uses its memory frees it. Putting the mapping in
 //! transit would do too, but then kernels and other updates on the same array would have to wait.
 
-use rustc_hash::FxHashMap;
 use simrun_plugin_api::{DeviceAddr, HostAddr, Rows};
 
 use super::entries::{Key, Owner};
-use super::reserve::PerItem;
+use super::table::PerItem;
 use super::table::Table;
 use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
@@ -34,37 +33,6 @@ struct Plan<'a> {
     memory: PerItem<DeviceAddr>,
 }
 
-/// The device memory that updates are copying to or from.
-#[derive(Default)]
-pub(super) struct Pins(FxHashMap<DeviceAddr, Pin>);
-
-#[derive(Default)]
-struct Pin {
-    count: usize,
-    is_unmapped: bool,
-}
-
-impl Pins {
-    /// Notes that the mapping of `memory` has ended. Returns the memory if it can be freed now.
-    #[inline]
-    pub(super) fn unmap(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
-        let Some(pin) = self.0.get_mut(&memory) else { return Some(memory) };
-        pin.is_unmapped = true;
-        None
-    }
-
-    fn pin(&mut self, memory: DeviceAddr) {
-        self.0.entry(memory).or_default().count += 1;
-    }
-
-    /// Returns the memory if the caller must free it.
-    fn unpin(&mut self, memory: DeviceAddr) -> Option<DeviceAddr> {
-        let pin = self.0.get_mut(&memory)?;
-        pin.count -= 1;
-        (pin.count == 0 && self.0.remove(&memory)?.is_unmapped).then_some(memory)
-    }
-}
-
 fn direction_of(item: &MapItem<'_>) -> Option<Direction> {
     if item.has(MapFlags::FROM) {
         Some(Direction::FromDevice)
@@ -75,7 +43,7 @@ fn direction_of(item: &MapItem<'_>) -> Option<Direction> {
 
 pub(crate) fn update(stream: &mut Stream<'_>, construct: &Construct<'_>) -> Result<()> {
     let device = stream.device;
-    let mut table = device.slot.mappings.lock_settled(device, construct.items)?;
+    let mut table = device.slot.mappings.lock_when_idle(device, construct.items)?;
     let mut plan = Plan::default();
     for item in construct.items {
         match item.kind {

@@ -4,11 +4,10 @@
 //! allocates its own buffers still works when its regions fall back.
 
 mod copy;
-mod interop;
 
-pub use copy::Location;
-use simrun_plugin_api::{Allocation, DeviceAddr, ErrorKind, HostAddr, MemoryKind};
+use simrun_plugin_api::{Allocation, DeviceAddr, ErrorKind, HostAddr, Interop, MemoryKind};
 
+pub use self::copy::Location;
 use crate::devices::{Active, Slot};
 use crate::runtime::mandatory;
 use crate::stream::Stream;
@@ -206,5 +205,28 @@ fn pinning<T>(outcome: simrun_plugin_api::Result<T>, without: T) -> Result<T> {
     match outcome {
         Err(error) if error.kind == ErrorKind::Unsupported => Ok(without),
         outcome => outcome.map_err(|error| Operation::Pin.failed(error)),
+    }
+}
+
+// `#pragma omp interop`: a device's foreign handles.
+
+impl Runtime {
+    /// The device's number, with new handles if it has a foreign runtime.
+    pub fn open_interop(&self, device: i64) -> RoutineResult<Option<(u32, Option<Interop>)>> {
+        self.on_device(device, |device| match device.backend.open_interop() {
+            Ok(handles) => Ok((device.number, Some(handles))),
+            Err(error) if error.kind == ErrorKind::Unsupported => Ok((device.number, None)),
+            Err(error) => Err(Operation::Interop.failed(error)),
+        })
+    }
+
+    /// Waits for the program's work on the stream, and then releases it if `close`.
+    pub fn finish_interop(&self, device: u32, handles: &Interop, close: bool) -> RoutineResult<()> {
+        // Also on a device that the host has replaced, since the program's work may be lost.
+        let started = self.routine_slot(device.into())?.and_then(|it| it.if_started(&self.events));
+        let Some(device) = started else { return Ok(()) };
+        (device.backend.wait_interop(handles))
+            .and_then(|()| if close { device.backend.close_interop(handles) } else { Ok(()) })
+            .map_err(|error| device.slot.blame(Operation::Interop.failed(error)).into())
     }
 }

@@ -39,45 +39,67 @@ fn yes() -> bool {
 
 /// A mistake, with its source lines.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "docs/findings.md describes the format")]
 pub struct Finding {
+    /// The kind of mistake.
     pub kind: Kind,
+    /// What happened, in one line.
     pub message: String,
+    /// The file of the innermost place in the user's own source, or else of the construct.
     pub file: Option<String>,
+    /// The line there.
     pub line: Option<u32>,
+    /// The column there.
     pub column: Option<u32>,
+    /// The device's OpenMP number.
     pub device: Option<u32>,
+    /// The symbol of the kernel that made the mistake.
     pub kernel: Option<String>,
+    /// The construct that was running.
     pub construct: Option<SourcePlace>,
+    /// The data that the mistake concerns.
     pub variable: Option<Variable>,
+    /// In a race, the place of the other access.
     pub other: Option<SourcePlace>,
+    /// The stack, the innermost frame first.
     pub stack: Vec<SourceFrame>,
+    /// Further facts.
     pub notes: Vec<String>,
+    /// The likely fix.
     pub help: Option<String>,
+    /// The processes that had it.
     pub pids: Vec<u32>,
+    /// All of it as it was printed.
     pub rendered: String,
 }
 
 /// A function on a stack.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "docs/findings.md describes the format")]
 pub struct SourceFrame {
+    /// The name of its function.
     pub function: Option<String>,
+    /// Its source file.
     pub file: Option<String>,
+    /// Its line.
     pub line: Option<u32>,
+    /// Its column.
     pub column: Option<u32>,
+    /// The executable or library that holds its code.
     pub object: String,
+    /// Whether that code is in a device image.
     pub on_device: bool,
+    /// Whether the compiler made the function from a target or parallel region.
     #[serde(default, rename = "outlined")]
     pub is_outlined: bool,
 }
 
 /// A mapping that no construct removed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "docs/findings.md describes the format")]
 pub struct LeftMapping {
+    /// The process.
     pub pid: u32,
+    /// The device's OpenMP number.
     pub device: u32,
+    /// The data.
     #[serde(flatten)]
     pub variable: Variable,
 }

@@ -52,8 +52,8 @@ unsafe fn run(
     {
         log::table_if_wanted(runtime, device);
     }
-    let scene = findings::Scene { device, site, items: &items, region };
-    let cause = findings::settle(Some(&scene), outcome.as_ref().err());
+    let construct = findings::RunningConstruct { device, site, items: &items, region };
+    let cause = findings::report_pending(Some(&construct), outcome.as_ref().err());
     outcome.unwrap_or_else(|error| stop_for(&error, cause, &error))
 }
 

@@ -29,7 +29,7 @@ unsafe extern "C" fn __tgt_register_lib(descriptor: &Descriptor) {
 #[unsafe(no_mangle)]
 extern "C" fn __tgt_unregister_lib(descriptor: *const Descriptor) {
     // A child that simply exits has done nothing wrong.
-    if instance::is_torn() {
+    if instance::was_forked_mid_call() {
         return;
     }
     guarded(|| {

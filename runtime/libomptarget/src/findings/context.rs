@@ -12,7 +12,7 @@ const REACH: usize = 1 << 30;
 const SEARCHED_BYTES: usize = 1 << 20;
 
 /// A construct that has just run.
-pub(crate) struct Scene<'a> {
+pub(crate) struct RunningConstruct<'a> {
     pub(crate) device: i64,
     pub(crate) site: Site<'a>,
     pub(crate) items: &'a [MapItem<'a>],
@@ -32,8 +32,8 @@ pub(crate) fn variable_of(mapping: &MappingView<'_>) -> Variable {
     Variable { name: name_of(mapping.name), bytes: mapping.len, mapped_at: place_of(mapping.site) }
 }
 
-/// Finds what the raw finding's allocation holds: a mapping, or else one that `scene` has just ended.
-pub(super) fn name_variable(raw: &mut RawFinding, scene: Option<&Scene<'_>>) {
+/// Finds what the raw finding's allocation holds: a mapping, or else one that `construct` has just ended.
+pub(super) fn name_variable(raw: &mut RawFinding, construct: Option<&RunningConstruct<'_>>) {
     let Some(allocation) = raw.allocation.clone().filter(|_| raw.variable.is_none()) else {
         return;
     };
@@ -45,26 +45,26 @@ pub(super) fn name_variable(raw: &mut RawFinding, scene: Option<&Scene<'_>>) {
             }
         });
     }
-    let Some(scene) = scene.filter(|_| !is_mapped) else { return };
+    let Some(construct) = construct.filter(|_| !is_mapped) else { return };
     let bytes = allocation.len();
     let is_pointer_to_it = |item: &&MapItem<'_>| allocation.contains(&item.base.0);
     let is_its_source = |item: &&MapItem<'_>| {
         raw.kind == Kind::OutOfBounds && item.kind == ItemKind::Storage && item.len == bytes
     };
-    let pointers: Vec<_> = scene.items.iter().filter(is_pointer_to_it).collect();
-    let sources: Vec<_> = scene.items.iter().filter(is_its_source).collect();
+    let pointers: Vec<_> = construct.items.iter().filter(is_pointer_to_it).collect();
+    let sources: Vec<_> = construct.items.iter().filter(is_its_source).collect();
     raw.variable = match (&pointers[..], &sources[..]) {
         ([item, ..], _) => Some(Variable { name: name_of(item.name), bytes, mapped_at: None }),
         ([], [item, others @ ..]) => Some(Variable {
             name: name_of(item.name).filter(|_| others.is_empty()),
             bytes,
-            mapped_at: place_of(scene.site),
+            mapped_at: place_of(construct.site),
         }),
         ([], []) => None,
     };
 }
 
-impl Scene<'_> {
+impl RunningConstruct<'_> {
     pub(super) fn describe(&self, raw: &mut RawFinding) {
         raw.device = raw.device.or(self.device.try_into().ok());
         raw.construct = raw.construct.take().or_else(|| place_of(self.site));

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub(crate) use context::Scene;
+pub(crate) use context::RunningConstruct;
 pub(crate) use ending::{count_kernel, exit_at_once, remember_files, uncount_kernel};
 use simrun_core::{Cause, Error};
 use simrun_events::findings::{Kind, RawFinding, Stack};
@@ -58,7 +58,7 @@ pub(crate) fn is_at_rest() -> bool {
 }
 
 /// Gives a forked child a clean record.
-pub(crate) fn start_afresh() {
+pub(crate) fn reset_in_child() {
     ending::forget_kernels();
     if let Ok(mut waiting) = WAITING.try_lock() {
         waiting.clear();
@@ -67,7 +67,7 @@ pub(crate) fn start_afresh() {
 
 /// Reports what other threads have seen and will not get to report, and completes the report.
 pub(crate) fn before_stop() {
-    if !crate::instance::is_torn() {
+    if !crate::instance::was_forked_mid_call() {
         let waiting = std::mem::take(&mut *lock(&WAITING));
         waiting.into_iter().for_each(|(_, raw)| _ = explain::report(raw));
         explain::wait_until_at_rest();
@@ -105,11 +105,14 @@ fn note(raw: RawFinding) {
 
 /// Reports what this thread has seen during a call that is about to return, perhaps with an `error`.
 #[inline]
-pub(crate) fn settle(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explanation {
+pub(crate) fn report_pending(
+    construct: Option<&RunningConstruct<'_>>,
+    error: Option<&Error>,
+) -> Explanation {
     if error.is_none() && !ANY_WAITING.load(Ordering::Acquire) {
         return Explanation::None;
     }
-    let cause = report_waiting(scene, error);
+    let cause = report_waiting(construct, error);
     let may_be_crash = |error: &Error| {
         error.is_virtual_device_failure()
             && matches!(error.kind(), Some(ErrorKind::Lost | ErrorKind::KernelFault))
@@ -122,7 +125,7 @@ pub(crate) fn settle(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explan
 }
 
 #[cold]
-fn report_waiting(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explanation {
+fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error>) -> Explanation {
     let _reporting = lock(&REPORTING);
     if let Some(cause @ Cause::InvalidFree(address)) = error.map(Error::cause) {
         let raw = RawFinding::new(Kind::InvalidFree, cause.to_string());
@@ -137,9 +140,9 @@ fn report_waiting(scene: Option<&Scene<'_>>, error: Option<&Error>) -> Explanati
     let mut cause = Explanation::None;
     for (_, mut raw) in ours {
         raw.callers = Stack::of_caller();
-        context::name_variable(&mut raw, scene);
-        if let Some(scene) = scene {
-            scene.describe(&mut raw);
+        context::name_variable(&mut raw, construct);
+        if let Some(construct) = construct {
+            construct.describe(&mut raw);
         }
         let fails_operation = raw.fails_operation;
         let is_finding = explain::report(raw);

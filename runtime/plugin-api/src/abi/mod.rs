@@ -10,7 +10,6 @@ pub mod export;
 #[cfg(test)]
 mod header_test;
 pub mod import;
-mod import_device;
 mod reporter;
 #[cfg(test)]
 mod tests;
@@ -44,13 +43,18 @@ pub type Handle = *mut c_void;
 
 /// [`DeviceInfo`](crate::DeviceInfo) for C, valid during the callback that receives it.
 #[repr(C)]
-#[allow(missing_docs, reason = "mirrors `DeviceInfo`")]
 pub struct RawDeviceInfo {
+    /// The product name.
     pub name: Slice<u8>,
+    /// The code that it runs.
     pub architecture: Slice<u8>,
+    /// An identifier that is unique on this machine.
     pub uid: Slice<u8>,
+    /// Further properties, one on each line.
     pub details: Slice<u8>,
+    /// The size of its memory in bytes.
     pub memory: u64,
+    /// What it can do.
     pub capabilities: Capabilities,
 }
 
@@ -59,21 +63,27 @@ pub type DeviceVisitor = unsafe extern "C" fn(*mut c_void, &RawDeviceInfo);
 
 /// [`Image`](crate::Image) for C.
 #[repr(C)]
-#[allow(missing_docs, reason = "mirrors `Image`")]
 pub struct RawImage {
+    /// The code itself.
     pub bytes: Slice<u8>,
+    /// The path of the file that carries it.
     pub origin: Slice<u8>,
+    /// What `omp_get_device_num` returns in a kernel.
     pub device_number: u32,
+    /// What `omp_get_num_devices` returns in a kernel.
     pub device_count: u32,
 }
 
 /// [`Launch`](crate::Launch) for C.
 #[repr(C)]
-#[allow(missing_docs, reason = "mirrors `Launch`")]
 pub struct RawLaunch {
+    /// The kernel.
     pub kernel: KernelId,
+    /// Its arguments.
     pub arguments: Slice<u64>,
+    /// How it takes them.
     pub convention: Convention,
+    /// Its teams and threads.
     pub size: LaunchSize,
 }
 
@@ -86,14 +96,16 @@ macro_rules! table {
         /// A plugin's functions. An optional one may be null, or lie beyond `size`.
         #[repr(C)]
         #[derive(Clone, Copy, Default)]
-        #[allow(missing_docs, reason = "the functions mirror the traits")]
+
         pub struct Table {
             /// The [`VERSION`] that the plugin was built for.
             pub version: u32,
             /// The size of the plugin's table in bytes.
             pub size: u32,
-            $(pub $required: Option<unsafe extern "C" fn($($r),*) $(-> $r_result)?>,)*
-            $(pub $optional: Option<unsafe extern "C" fn($($o),*) -> Status>,)*
+            $(#[doc = concat!("`", stringify!($required), "`, as the traits and the header describe it.")]
+            pub $required: Option<unsafe extern "C" fn($($r),*) $(-> $r_result)?>,)*
+            $(#[doc = concat!("`", stringify!($optional), "`, which a plugin may leave out.")]
+            pub $optional: Option<unsafe extern "C" fn($($o),*) -> Status>,)*
         }
 
         /// Each function's name, offset, parameters and result.

@@ -1,18 +1,16 @@
 //! The settings of virtual devices and faults, and the environment variable that carries them to a program.
 
-mod device;
 mod fault;
-mod filter;
-
 mod recording;
 
-use serde::{Deserialize, Serialize};
+use std::num::NonZeroU64;
+use std::time::Duration;
 
-pub use device::{DeviceConfig, Feature, Link};
-pub use fault::{DEFAULT_HANG, Effect, Fault, When};
-pub use filter::Filter;
-pub use recording::{MAX_RECORDING_SIZE, Recording, RecordingError};
+use serde::{Deserialize, Serialize};
 pub use simrun_events::{Action, Op, Step, StepKind, Subject};
+
+pub use self::fault::{DEFAULT_HANG, Effect, Fault, Filter, When};
+pub use self::recording::{MAX_RECORDING_SIZE, Recording, RecordingError};
 
 /// The environment variable that holds a [`Config`] as JSON.
 pub const VARIABLE: &str = "SIMRUN_SIM";
@@ -80,18 +78,32 @@ pub enum Schedule {
 
 /// Why a [`Config`] cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it all")]
 pub enum ConfigError {
+    /// It is not JSON, or has an unknown key or a bad value.
     #[error("{0}")]
     Json(#[from] serde_json::Error),
+    /// It has this many devices.
     #[error("{0} devices are more than the limit of {MAX_DEVICES}")]
     TooManyDevices(usize),
+    /// It has this many faults.
     #[error("{0} faults are more than the limit of {MAX_FAULTS}")]
     TooManyFaults(usize),
+    /// A device is too large.
     #[error("device {device} has {memory} bytes of memory, more than the limit of 256 GiB")]
-    TooMuchMemory { device: usize, memory: u64 },
+    TooMuchMemory {
+        /// Its position.
+        device: usize,
+        /// Its size in bytes.
+        memory: u64,
+    },
+    /// A fault names a device that does not exist.
     #[error("a fault names device {device}, but the number of devices is {count}")]
-    NoSuchDevice { device: u32, count: usize },
+    NoSuchDevice {
+        /// The position that the fault gives.
+        device: u32,
+        /// The number of devices.
+        count: usize,
+    },
 }
 
 impl Default for Config {
@@ -153,6 +165,84 @@ impl Config {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+// One virtual device.
+
+/// One device. The default is instant, and can do everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceConfig {
+    /// Its memory in bytes, at most [`MAX_MEMORY`](super::MAX_MEMORY). The default is as much as
+    /// the machine has.
+    pub memory: Option<u64>,
+    /// How long its start takes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub startup: Duration,
+    /// The way from the host to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub to_device: Link,
+    /// The way from it to the host.
+    #[serde(skip_serializing_if = "is_default")]
+    pub from_device: Link,
+    /// The way from it to another device.
+    #[serde(skip_serializing_if = "is_default")]
+    pub to_peer: Link,
+    /// What it cannot do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lacks: Vec<Feature>,
+}
+
+/// The speed of copies in one direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Link {
+    /// Bytes in a second. Without it, size costs no time.
+    pub bandwidth: Option<NonZeroU64>,
+    /// What each copy takes, whatever its size.
+    pub latency: Duration,
+}
+
+/// Something that not every device can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    /// Copies to and from other devices that do not pass through the host.
+    PeerAccess,
+    /// Starting under `requires unified_shared_memory`.
+    UnifiedMemory,
+    /// Loading images that have no entries.
+    EmptyImages,
+    /// Filling memory in one operation.
+    Fill,
+}
+
+impl DeviceConfig {
+    /// A device with this many bytes of memory.
+    pub fn with_memory(bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..Self::default() }
+    }
+
+    /// Whether it differs from the default in its memory at most.
+    pub fn is_plain(&self) -> bool {
+        *self == Self { memory: self.memory, ..Self::default() }
+    }
+
+    /// Whether it can do this.
+    pub fn has(&self, feature: Feature) -> bool {
+        !self.lacks.contains(&feature)
+    }
+}
+
+impl Link {
+    /// How long a copy of `len` bytes takes.
+    pub fn time(self, len: u64) -> Duration {
+        let nanos = |rate: NonZeroU64| {
+            u64::try_from(u128::from(len) * 1_000_000_000 / u128::from(rate.get()))
+        };
+        let flow = self.bandwidth.map_or(0, |rate| nanos(rate).unwrap_or(u64::MAX));
+        self.latency.saturating_add(Duration::from_nanos(flow))
+    }
 }
 
 #[cfg(test)]

@@ -29,20 +29,26 @@ pub struct Recording {
 
 /// Why a recording cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it all")]
 pub enum RecordingError {
+    /// The file cannot be read.
     #[error("{0}")]
     Io(#[from] std::io::Error),
+    /// The file is over [`MAX_RECORDING_SIZE`].
     #[error("it is larger than the limit of 1 GiB")]
     TooLarge,
+    /// It is not JSON of the right shape.
     #[error("it is not a recording, or is damaged: {0}")]
     Json(#[from] serde_json::Error),
+    /// Its `format` key has this other value.
     #[error("its format is {0:?}, not {FORMAT:?}")]
     Format(String),
+    /// Its `version` key has this other value.
     #[error("it is a recording of version {0}, and this simrun reads version {VERSION}")]
     Version(u64),
+    /// Its settings are over a limit.
     #[error("{0}")]
     Config(#[from] ConfigError),
+    /// It sets a variable with this name, which no environment can hold.
     #[error("{0:?} cannot be set in a program's environment")]
     Variable(String),
 }

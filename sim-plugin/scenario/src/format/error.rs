@@ -6,7 +6,7 @@ use std::path::Path;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
-use crate::format::values::At;
+use crate::format::values::{At, nearest};
 
 /// A cause, and the bytes of the file that it is about.
 #[derive(Debug)]
@@ -15,14 +15,6 @@ pub(crate) struct Mistake {
     span: Option<Range<usize>>,
     /// The valid name that is nearest to the one given.
     nearest: Option<String>,
-}
-
-/// The name that is most like a word, unless none is like it at all.
-pub(crate) fn nearest<'a>(word: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.to_lowercase().chars().take(100).collect();
-    let likeness = |name: &'a str| (strsim::jaro_winkler(&word, &name.to_lowercase()), name);
-    let alike = names.map(likeness).filter(|(likeness, _)| *likeness > 0.7);
-    alike.min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, name)| name)
 }
 
 impl Mistake {

@@ -69,7 +69,7 @@ pub struct Pattern {
 /// A kind of event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs, reason = "they are named as operations and directives are")]
+#[allow(missing_docs, reason = "comments here would change the shape of the published schema")]
 pub enum EventKind {
     Register,
     Unregister,

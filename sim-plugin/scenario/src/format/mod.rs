@@ -9,7 +9,6 @@ mod expect;
 mod file;
 mod profile;
 mod schema;
-mod units;
 mod values;
 
 use std::collections::BTreeMap;
@@ -18,14 +17,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use self::draft::{Draft, describe_fault};
+pub use self::error::Error;
+use self::error::Mistake;
+pub use self::expect::{EventKind, Exit, Expect, Finding, Output, Pattern};
+pub use self::schema::schema;
+pub use self::values::parse_duration;
 use crate::config::{Config, Fault, MAX_DEVICES};
-
-pub use draft::{Draft, describe_fault};
-pub use error::Error;
-use error::Mistake;
-pub use expect::{EventKind, Exit, Expect, Finding, Output, Pattern};
-pub use schema::schema;
-pub use units::parse_duration;
 
 /// The most libraries that a program may have.
 pub const MAX_LIBRARIES: usize = 64;

@@ -10,13 +10,18 @@ use simrun_plugin_api::Route;
 use simrun_scenario::config::Subject;
 use simrun_scenario::{EventKind, Expect, Pattern};
 
-use super::judge::Check;
 use crate::observed::Observed;
 
 /// How many of a run's events a report lists.
 const SHOWN: usize = 12;
 
 const NO_NAMES: &str = "the program has no names of variables: compile it with -g";
+
+pub struct Check {
+    pub expected: String,
+    /// What happened instead, if the expectation does not hold.
+    pub actual: Option<String>,
+}
 
 /// An event, in a scenario's terms.
 struct Seen<'a> {

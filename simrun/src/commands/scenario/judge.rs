@@ -1,31 +1,89 @@
-//! A scenario's expectations beside what happened.
+//! Running one scenario's program, and setting what it did beside what was expected.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use simrun_events::findings::{EXIT_STATUS, Finding};
 use simrun_events::tally::Count;
-use simrun_scenario::config::{Effect, Fault};
-use simrun_scenario::{Exit, describe_fault};
+use simrun_scenario::config::{Effect, Fault, Recording, Schedule};
+use simrun_scenario::{Code, Error, Exit, Output, Program, Scenario, describe_fault};
 
-use super::case::Case;
-use super::events;
-
-use crate::process::{Capture, Ending, Finished};
-use crate::run::{NO_DEVICE, Outcome};
+use super::{
+    build,
+    events::{self, Check},
+};
+use crate::builder::Builder;
+use crate::environment::DeviceOptions;
+use crate::process::{self, Capture, Ending, Finished};
+use crate::run::{NO_DEVICE, Outcome, Run};
+use crate::runtime::Runtime;
 use crate::text::{BAD, GOOD, printable};
+
+/// A scenario that has a program to run.
+pub struct Case {
+    pub path: PathBuf,
+    pub scenario: Scenario,
+    pub program: Program,
+    /// What it replays.
+    pub recording: Option<Recording>,
+}
+
+impl Case {
+    pub fn load(path: PathBuf) -> Result<Self, Error> {
+        let mut scenario = Scenario::load(&path)?;
+        let program = scenario.program.take().ok_or_else(|| {
+            let cause = "there is nothing to run: add a [program] with a `source` or a `command`";
+            Error::of_file(&path, cause)
+        })?;
+        let recording = match &scenario.sim.schedule {
+            Schedule::Replay(file) => Some(
+                Recording::load(file.as_ref())
+                    .map_err(|cause| Error::of_file(file.as_ref(), cause))?,
+            ),
+            Schedule::Free | Schedule::Varied => None,
+        };
+        Ok(Self { path, scenario, program, recording })
+    }
+
+    pub fn run(&self, runtime: &Runtime, builder: Option<&Builder>) -> Result<Verdict> {
+        let Self { scenario, program, .. } = self;
+        let scratch = process::scratch_folder()?;
+        let directory =
+            program.directory.iter().fold(scenario.folder.clone(), |base, it| base.join(it));
+        let executable = match &program.code {
+            Code::Source(source) => {
+                let builder = builder.context("no compiler was chosen")?;
+                build::executable(builder, source, &scenario.folder, scratch.path())?
+            }
+            Code::Command(path) if path.contains('/') => std::path::absolute(directory.join(path))?,
+            Code::Command(name) => name.into(),
+        };
+        let mut command = Command::new(executable);
+        command.args(&program.args).current_dir(directory);
+        let run =
+            Run::new(command, &DeviceOptions::default().variables_over(Some(scenario), runtime)?)?;
+        let run = if self.needs_events() { run.with_events()? } else { run };
+        let capture =
+            |texts: &Output| Capture::watching(&[&*texts.contains, &texts.lacks].concat());
+        let captures = [&scenario.expect.stdout, &scenario.expect.stderr].map(capture);
+        let outcome = run.capture(program.timeout.unwrap_or(process::DEFAULT_TIMEOUT), captures)?;
+        outcome.ensure_tested()?;
+        Verdict::of(self, outcome)
+    }
+
+    fn needs_events(&self) -> bool {
+        let Scenario { sim, expect, .. } = &self.scenario;
+        self.recording.is_some()
+            || !(sim.faults.is_empty() && expect.events.is_empty() && expect.order.is_empty())
+    }
+}
 
 pub struct Verdict {
     pub run: Finished,
     /// What the heading adds about a run that did not offload.
     pub remark: Option<&'static str>,
     checks: Vec<Check>,
-}
-
-pub struct Check {
-    pub expected: String,
-    /// What happened instead, if the expectation does not hold.
-    pub actual: Option<String>,
 }
 
 impl Verdict {

@@ -1,8 +1,6 @@
 //! `simrun SCENARIO…`: run scenarios and judge their expectations.
 
 mod build;
-mod build_cache;
-mod case;
 mod events;
 mod judge;
 
@@ -16,6 +14,7 @@ use anyhow::{Result, bail, ensure};
 use quick_junit::{NonSuccessKind, TestCaseStatus};
 use simrun_scenario::Code;
 
+use self::judge::{Case, Verdict};
 use super::junit::Junit;
 use super::walk;
 use crate::builder::Builder;
@@ -23,8 +22,6 @@ use crate::process::interrupt;
 use crate::runtime::Runtime;
 use crate::text::{self, counted, printable};
 use crate::{BAD_INPUT, parallel};
-use case::Case;
-use judge::Verdict;
 
 #[derive(clap::Args)]
 pub struct Options {

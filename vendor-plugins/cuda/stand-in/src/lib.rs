@@ -10,20 +10,16 @@
 
 mod api;
 pub mod compile;
-mod image;
-mod memory;
 mod state;
 pub mod status;
-mod work;
 
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use libloading::Library;
-pub use state::{GpuModel, State};
+pub use state::{GpuModel, Launch, State};
 use tempfile::TempDir;
-pub use work::Launch;
 
 /// The name under which the plugin looks for the driver.
 pub const LIBRARY_NAME: &str = "libcuda.so.1";

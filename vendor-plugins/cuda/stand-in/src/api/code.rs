@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::ptr::with_exposed_provenance;
 
-use crate::image::{self, Function, Module};
-use crate::memory::{Kind, bytes};
-use crate::state::State;
+use crate::state::{self, Function, Kind, Launch, Module, State, Work, bytes};
 use crate::status::*;
-use crate::work::{Launch, Work};
 
 const MAX_THREADS: u32 = 0;
 const MAX_SHARED_BYTES: u32 = 8;
@@ -50,11 +47,11 @@ api! {
         // SAFETY: the caller gives a whole cubin or a C string, and a log of the size it states.
         let contents = unsafe {
             if bytes(image, 4) == b"\x7fELF" {
-                let contents = image::cubin(image).ok_or(INVALID_IMAGE)?;
+                let contents = state::cubin(image).ok_or(INVALID_IMAGE)?;
                 Some(contents).filter(|contents| contents.sm / 10 == sm / 10)
             } else {
                 let source = text(with_exposed_provenance(image))?;
-                Some(image::ptx(source).ok_or(INVALID_PTX).inspect_err(|_| {
+                Some(state::ptx(source).ok_or(INVALID_PTX).inspect_err(|_| {
                     let log = b"ptxas fatal: syntax error\0";
                     bytes(values[0], values[1])[..log.len()].copy_from_slice(log);
                 })?)

@@ -2,8 +2,7 @@
 
 use std::ffi::c_char;
 
-use crate::memory::bytes;
-use crate::state::{GpuModel, State};
+use crate::state::{GpuModel, State, bytes};
 use crate::status::{self, *};
 
 const FIRST_CONTEXT: usize = 0xC000_0000;

@@ -2,10 +2,8 @@
 
 use std::sync::MutexGuard;
 
-use crate::memory::{Kind, bytes};
-use crate::state::State;
+use crate::state::{Kind, State, Work, bytes, finish};
 use crate::status::*;
-use crate::work::{Work, finish};
 
 const PORTABLE_AND_MAPPED: u32 = 3;
 const HOST: u32 = 1;

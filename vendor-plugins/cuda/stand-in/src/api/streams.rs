@@ -1,8 +1,7 @@
 //! Streams and events.
 
-use crate::state::State;
+use crate::state::{State, Stream, finish, run_until};
 use crate::status::*;
-use crate::work::{Stream, finish, run_until};
 
 const NON_BLOCKING: u32 = 1;
 

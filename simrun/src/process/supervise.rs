@@ -31,7 +31,7 @@ fn set_of(signal: Option<i32>) -> sigset_t {
 }
 
 /// Runs `command` on our streams, and passes our signals on to it. It is killed if we are.
-pub fn attend(command: &mut Command, keeps_stdout: bool) -> io::Result<Ending> {
+pub fn supervise(command: &mut Command, keeps_stdout: bool) -> io::Result<Ending> {
     let (mut all, mut before) = (set_of(None), set_of(None));
     // SAFETY: the sets are valid, and the child makes only system calls before its `exec`.
     unsafe {

@@ -1,9 +1,9 @@
 //! What `sweep` and `explore` share: running one program many times, and saving a run that failed.
 
-mod output;
-
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -22,8 +22,7 @@ use crate::parallel;
 use crate::process::Capture;
 use crate::run::{Outcome, Run};
 use crate::runtime::Runtime;
-pub use output::Difference;
-use output::Output;
+use crate::text::printable;
 
 /// The limit for the first run, from whose time the others' limit follows.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -213,4 +212,56 @@ pub fn save(folder: &Path, stem: &str, extension: &str, content: &str) -> Result
         }
     }
     Ok(path)
+}
+
+// Comparing what two runs printed.
+
+/// The most characters of a line that a report shows.
+const SHOWN: usize = 200;
+
+/// A run's whole standard output, in a file.
+pub struct Output(PathBuf);
+
+/// The first lines that differ. None stands for the end of the output.
+pub struct Difference {
+    pub expected: Option<String>,
+    actual: Option<String>,
+}
+
+impl Output {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn difference(&self, actual: &Self, ignore: &[Regex]) -> io::Result<Option<Difference>> {
+        let (mut expected, mut actual) = (self.lines(ignore)?, actual.lines(ignore)?);
+        loop {
+            let pair = [expected.next().transpose()?, actual.next().transpose()?];
+            if pair[0] != pair[1] {
+                let text = |line: Vec<u8>| String::from_utf8_lossy(&line).into_owned();
+                let [expected, actual] = pair.map(|line| line.map(text));
+                return Ok(Some(Difference { expected, actual }));
+            }
+            if pair[0].is_none() {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn lines(&self, ignore: &[Regex]) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>> {
+        let is_ignored =
+            |line: &Vec<u8>| ignore.iter().any(|it| it.is_match(&String::from_utf8_lossy(line)));
+        let lines = BufReader::new(File::open(&self.0)?).split(b'\n');
+        Ok(lines.filter(move |line| !line.as_ref().is_ok_and(is_ignored)))
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |line: &Option<String>| match line {
+            Some(line) => format!("{:?}", printable(line).chars().take(SHOWN).collect::<String>()),
+            None => "the end of the output".into(),
+        };
+        writeln!(f, "  expected {}\n    actual {}", show(&self.expected), show(&self.actual))
+    }
 }
