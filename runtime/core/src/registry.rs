@@ -151,8 +151,8 @@ impl Registry {
 
     /// Another registry with the same libraries.
     pub(crate) fn duplicate(&self) -> Self {
-        let copy = Self::default();
-        *copy.state.lock() = self.state.lock().clone();
+        let (copy, state) = (Self::default(), self.state.lock().clone());
+        *copy.state.lock() = state;
         copy.latest.store(self.latest(), Ordering::Release);
         copy
     }
