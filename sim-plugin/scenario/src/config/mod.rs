@@ -80,7 +80,7 @@ pub enum Schedule {
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     /// It is not JSON, or has an unknown key or a bad value.
-    #[error("{0}")]
+    #[error(transparent)]
     Json(#[from] serde_json::Error),
     /// It has this many devices.
     #[error("{0} devices are more than the limit of {MAX_DEVICES}")]

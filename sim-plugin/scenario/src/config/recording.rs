@@ -31,14 +31,14 @@ pub struct Recording {
 #[derive(Debug, thiserror::Error)]
 pub enum RecordingError {
     /// The file cannot be read.
-    #[error("{0}")]
+    #[error(transparent)]
     Io(#[from] std::io::Error),
     /// The file is over [`MAX_RECORDING_SIZE`].
     #[error("it is larger than the limit of 1 GiB")]
     TooLarge,
     /// It is not JSON of the right shape.
     #[error("it is not a recording, or is damaged: {0}")]
-    Json(#[from] serde_json::Error),
+    Json(serde_json::Error),
     /// Its `format` key has this other value.
     #[error("its format is {0:?}, not {FORMAT:?}")]
     Format(String),
@@ -46,7 +46,7 @@ pub enum RecordingError {
     #[error("it is a recording of version {0}, and this simrun reads version {VERSION}")]
     Version(u64),
     /// Its settings are over a limit.
-    #[error("{0}")]
+    #[error(transparent)]
     Config(#[from] ConfigError),
     /// It sets a variable with this name, which no environment can hold.
     #[error("{0:?} cannot be set in a program's environment")]
@@ -76,12 +76,12 @@ impl Recording {
     /// Checks a file's content.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, RecordingError> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        match serde_json::from_slice(bytes)? {
+        match serde_json::from_slice(bytes).map_err(RecordingError::Json)? {
             Label { format, .. } if format != FORMAT => return Err(RecordingError::Format(format)),
             Label { version: VERSION, .. } => {}
             Label { version, .. } => return Err(RecordingError::Version(version)),
         }
-        let recording: Self = serde_json::from_slice(bytes)?;
+        let recording: Self = serde_json::from_slice(bytes).map_err(RecordingError::Json)?;
         recording.config.check()?;
         let is_bad = |(name, value): &(&String, &String)| {
             name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
