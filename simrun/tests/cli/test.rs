@@ -51,9 +51,9 @@ fn outcomes_are_told_apart() {
         junit_cases(&sandbox.read("out/junit.xml")),
         [
             "t/crash error crash",
-            "t/mandatory",
+            "t/mandatory properties",
             "t/no_main error compile-error",
-            "t/one/same.c",
+            "t/one/same.c properties",
             "t/skip.cpp skipped",
             "t/two/same.c failure fail",
             "t/unbuilt error compile-error",
