@@ -14,12 +14,12 @@ const FIRST: u64 = 100;
 
 type Data = Arc<[AtomicU64; 1]>;
 
-/// Explores a model on a started device, with events and without. Its kernel adds one, and the
-/// first call that contains `failing` fails. Nothing may be left on the device afterwards.
+/// Explores a model on a started device, with and without events and batches. Its kernel adds one, and
+/// the first call that contains `failing` fails. Nothing may be left on the device afterwards.
 fn on_shared_data(failing: Option<&'static str>, model: fn(&Arc<Rig>, Data)) {
-    for has_events in [false, true] {
+    for (has_events, has_batches) in [(false, false), (false, true), (true, true)] {
         explore(move || {
-            let rig = Rig::new(Machine { has_events, ..machine(1) }, LAZY).with_main();
+            let rig = Rig::new(Machine { has_events, has_batches, ..machine(1) }, LAZY).with_main();
             rig.target(0, &[]).unwrap();
             rig.set_kernel(|arguments| {
                 let before = word(arguments[0]).fetch_add(1, SeqCst);
