@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 
 use simrun_events::VariableName;
-use simrun_plugin_api::{Error, Result};
+use simrun_plugin_api::{Allocation, DeviceAddr, Error, Result, Transfer};
 use simrun_sys::{loaded, stack};
 
 struct Context {
@@ -16,7 +16,15 @@ struct Context {
     /// The list item of each allocation or copy that has been announced and has not finished.
     variables: VecDeque<String>,
     /// The failure that ended a batch. The runtime asks for that operation again, to learn its cause.
-    failure: Option<Error>,
+    failure: Option<(Request, Error)>,
+}
+
+/// An operation that can come in a batch.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Request {
+    Allocate(Allocation),
+    Free(DeviceAddr),
+    Copy(Transfer),
 }
 
 thread_local! {
@@ -68,18 +76,31 @@ pub fn variable(position: usize) -> String {
     CONTEXT.with_borrow(|context| context.variables.get(position).cloned().unwrap_or_default())
 }
 
-/// Does a batch of `len` operations in order, and returns how many came before the first failure.
+/// Does the operation at each position of a batch, and returns how many came before the first failure.
 /// That failure waits for [`check_repeat`], so that no operation is counted or tried twice.
-pub fn batch(len: usize, mut operation: impl FnMut(usize) -> Result<()>) -> usize {
-    let failed = (0..len).find_map(|position| Some((position, operation(position).err()?)));
-    let (done, failure) = failed.unzip();
+pub fn batch(
+    requests: impl Iterator<Item = Request>,
+    mut operation: impl FnMut(usize) -> Result<()>,
+) -> usize {
+    let mut done = 0;
+    let mut failure = None;
+    for request in requests {
+        if let Err(error) = operation(done) {
+            failure = Some((request, error));
+            break;
+        }
+        done += 1;
+    }
     CONTEXT.with_borrow_mut(|context| context.failure = failure);
-    done.unwrap_or(len)
+    done
 }
 
-/// Fails if the operation that is asked for now is the one that ended a batch.
-pub fn check_repeat() -> Result<()> {
-    CONTEXT.with_borrow_mut(|context| context.failure.take()).map_or(Ok(()), Err)
+/// Fails if `request` is the operation that has just ended a batch.
+pub fn check_repeat(request: Request) -> Result<()> {
+    match CONTEXT.with_borrow_mut(|context| context.failure.take()) {
+        Some((failed, error)) if failed == request => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// The construct's source line. For a routine, or without `-g`, the program's calling code.

@@ -8,7 +8,7 @@ use simrun_plugin_api::*;
 use simrun_scenario::config::{Feature, Op, StepKind, Subject};
 use simrun_sys::lock;
 
-use crate::context;
+use crate::context::{self, Request};
 use crate::injector::Injector;
 use crate::link::SlowQueue;
 use crate::work::{Work, or_alone};
@@ -184,12 +184,14 @@ impl Device for FaultyDevice {
     }
 
     fn allocate(&self, request: Allocation) -> Result<DeviceAddr> {
-        context::check_repeat()?;
+        context::check_repeat(Request::Allocate(request))?;
         self.allocate_with(request, 0, || self.inner.allocate(request))
     }
 
     fn allocate_many(&self, orders: &mut [Order]) -> Result<usize> {
-        Ok(context::batch(orders.len(), |position| {
+        let requests: Vec<_> =
+            orders.iter().map(|order| Request::Allocate(order.request)).collect();
+        Ok(context::batch(requests.into_iter(), |position| {
             let (request, order) = (orders[position].request, &mut orders[position..=position]);
             let allocate = || match taken(self.inner.allocate_many(order))? {
                 0 => self.inner.allocate(request),
@@ -201,13 +203,13 @@ impl Device for FaultyDevice {
     }
 
     fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {
-        context::check_repeat()?;
+        context::check_repeat(Request::Free(address))?;
         self.admit_free(address)?;
         self.inner.free(kind, address)
     }
 
     fn free_many(&self, addresses: &[DeviceAddr]) -> Result<usize> {
-        Ok(context::batch(addresses.len(), |position| {
+        Ok(context::batch(addresses.iter().copied().map(Request::Free), |position| {
             let address = addresses[position];
             self.admit_free(address)?;
             or_alone(self.inner.free_many(&[address]), || {
@@ -217,13 +219,13 @@ impl Device for FaultyDevice {
     }
 
     unsafe fn copy(&self, queue: &mut Queue, route: Route, len: usize) -> Result<()> {
-        context::check_repeat()?;
+        context::check_repeat(Request::Copy(Transfer { route, len }))?;
         // SAFETY: the caller's promise.
         unsafe { self.transfer(queue, Work::Copy(route, len), 0) }
     }
 
     unsafe fn copy_many(&self, queue: &mut Queue, transfers: &[Transfer]) -> Result<usize> {
-        Ok(context::batch(transfers.len(), |position| {
+        Ok(context::batch(transfers.iter().copied().map(Request::Copy), |position| {
             let Transfer { route, len } = transfers[position];
             // SAFETY: the caller's promise.
             unsafe { self.transfer(queue, Work::Batched(route, len), position) }
