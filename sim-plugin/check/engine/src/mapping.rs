@@ -1,0 +1,351 @@
+//! A mapping as the checker sees it: some host bytes, their copy on a device, and their states.
+//!
+//! If any host byte is stale or undefined when a mapping is removed, a *former mapping* keeps the
+//! states, because a missing `from` shows only when the host reads the data afterwards.
+//!
+//! The states alone do not decide whether a byte is stale. A write may leave a value as it was, and
+//! uninstrumented code writes without telling. So the states are also held against the bytes themselves.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize, Ordering::*};
+
+use simrun_events::findings::Variable;
+
+use crate::platform::Platform;
+use crate::shadow::AddressSpace;
+use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
+
+/// The unit in which a mapping remembers where the host has written.
+const BLOCK: usize = 16 << 10;
+/// The flags that make a host byte wrong to read.
+const INVALID_ON_HOST: u8 = DEVICE_NEWER | HOST_UNDEFINED;
+
+/// A device's copy of some host bytes.
+pub struct DeviceCopy {
+    pub space: AddressSpace,
+    pub address: usize,
+    /// The address at which the program's process can read it.
+    pub view: usize,
+}
+
+enum States {
+    /// They are in the shadow memory of the device's copy.
+    Mapped(DeviceCopy),
+    /// A former mapping owns them.
+    Former(UnsafeCell<Box<[u8]>>),
+}
+
+pub struct Mapping {
+    pub host: Range<usize>,
+    pub device: u32,
+    pub variable: Arc<Variable>,
+    /// How many data constructs hold it. Kernels are left out, since they come and go with the timing.
+    pub holders: AtomicUsize,
+    states: States,
+    checksums: Arc<Checksums>,
+    /// The blocks whose host bytes may have changed since the last launch.
+    dirty: Box<[AtomicBool]>,
+    is_dirty: AtomicBool,
+    /// How many nowait tasks had been created at the last host write that none of them waits for.
+    written_at: AtomicU64,
+}
+
+// SAFETY: threads share a former mapping's states as they share the bytes that those describe.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(host: Range<usize>, device: u32, variable: Variable, copy: DeviceCopy) -> Self {
+        Self {
+            device,
+            variable: Arc::new(variable),
+            holders: AtomicUsize::new(0),
+            states: States::Mapped(copy),
+            checksums: Arc::new(Checksums::new(host.len())),
+            dirty: (0..host.len().div_ceil(BLOCK)).map(|_| AtomicBool::new(false)).collect(),
+            is_dirty: AtomicBool::new(false),
+            written_at: AtomicU64::new(0),
+            host,
+        }
+    }
+
+    /// The device's copy, unless this is a former mapping.
+    #[inline]
+    pub fn copy(&self) -> Option<&DeviceCopy> {
+        match &self.states {
+            States::Mapped(copy) => Some(copy),
+            States::Former(_) => None,
+        }
+    }
+
+    /// The part of a range of host addresses that lies in this mapping.
+    #[inline]
+    pub fn clip(&self, bytes: &Range<usize>) -> Range<usize> {
+        let start = bytes.start.clamp(self.host.start, self.host.end);
+        start..bytes.end.clamp(start, self.host.end)
+    }
+
+    #[inline]
+    fn offsets(&self, bytes: &Range<usize>) -> Range<usize> {
+        let bytes = self.clip(bytes);
+        bytes.start - self.host.start..bytes.end - self.host.start
+    }
+
+    /// Visits the states of some host bytes in pieces, each with the host address of its first byte.
+    #[inline]
+    pub fn visit(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &mut [u8])) {
+        let offsets = self.offsets(bytes);
+        match &self.states {
+            States::Former(states) => {
+                // SAFETY: see the implementation of `Sync`.
+                visit(self.host.start + offsets.start, unsafe {
+                    &mut (&mut *states.get())[offsets]
+                })
+            }
+            States::Mapped(DeviceCopy { space, address, .. }) => {
+                for piece in space.pieces(address + offsets.start..address + offsets.end) {
+                    visit(self.host.start + (piece.address - address), piece.states);
+                }
+            }
+        }
+    }
+
+    /// Visits the state of each byte that `other` has too, together with its state there.
+    fn zip_states(&self, other: &Self, mut visit: impl FnMut(&mut u8, u8)) {
+        other.visit(&self.host, |first, theirs| {
+            self.visit(&(first..first + theirs.len()), |at, own| {
+                own.iter_mut().zip(&theirs[at - first..]).for_each(|(own, it)| visit(own, *it));
+            });
+        });
+    }
+
+    #[inline]
+    pub fn has_any(&self, bytes: &Range<usize>, flags: u8) -> bool {
+        let mut found = false;
+        self.visit(bytes, |_, states| found = found || state::any(states, flags));
+        found
+    }
+
+    #[inline]
+    pub fn change(&self, bytes: &Range<usize>, clear: u8, set: u8) {
+        self.visit(bytes, |_, states| {
+            // A state of zero belongs to a mapping that another thread has just removed.
+            states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { *it & !clear | set });
+        });
+    }
+
+    /// Takes over which host bytes an earlier mapping knows to be undefined. The earlier mapping's
+    /// other states concern its own device copy, and say nothing about this one.
+    pub fn inherit_undefined(&self, earlier: &Self) {
+        if earlier.has_any(&self.host, HOST_UNDEFINED) {
+            self.zip_states(earlier, |own, theirs| *own |= theirs & HOST_UNDEFINED);
+        }
+    }
+
+    /// Notes that host bytes have been written, after `tasks` nowait tasks that do not wait for that.
+    #[inline]
+    pub fn note_host_write(&self, bytes: &Range<usize>, tasks: u64) {
+        self.change(bytes, INVALID_ON_HOST, HOST_WROTE);
+        if self.written_at.load(Relaxed) < tasks {
+            self.written_at.store(tasks, Relaxed);
+        }
+    }
+
+    /// Notes that a copy has made the two sides agree on some bytes.
+    pub fn note_copy(&self, bytes: &Range<usize>, also_clear: u8) {
+        self.change(bytes, HOST_NEWER | HOST_WROTE | DEVICE_NEWER | also_clear, 0);
+        self.checksums.forget_edges(self.offsets(bytes));
+    }
+
+    /// Has the next launch look at some host bytes again. Returns whether the mapping was clean.
+    #[inline]
+    pub fn mark_dirty(&self, bytes: &Range<usize>) -> bool {
+        let (offsets, mut was_clean) = (self.offsets(bytes), false);
+        let blocks = self.dirty.get(offsets.start / BLOCK..offsets.end.div_ceil(BLOCK));
+        for block in blocks.unwrap_or_default().iter().filter(|it| !it.load(Relaxed)) {
+            block.store(true, SeqCst);
+            was_clean |= !self.is_dirty.swap(true, SeqCst);
+        }
+        was_clean
+    }
+
+    /// Finds out which of the host's writes have changed anything, and takes the checksums.
+    ///
+    /// If the kernel belongs to nowait task number `task`, writes that came after the task's creation
+    /// are left for a later kernel. This returns whether that has made the mapping dirty again.
+    pub fn prepare_for_kernel(&self, platform: &impl Platform, task: Option<u64>) -> bool {
+        self.is_dirty.store(false, SeqCst);
+        let is_too_late = task.is_some_and(|task| self.written_at.load(Relaxed) >= task);
+        let (mut buffer, mut is_dirty_again) = (vec![0; BLOCK.min(self.host.len())], false);
+        let take = |(_, it): &(usize, &AtomicBool)| it.load(Relaxed) && it.swap(false, SeqCst);
+        for (index, _) in self.dirty.iter().enumerate().filter(take) {
+            let start = self.host.start + index * BLOCK;
+            let block = self.clip(&(start..start + BLOCK));
+            let Some(bytes) = platform.try_read(start, &mut buffer[..block.len()]) else {
+                continue;
+            };
+            if self.has_unseen_write(start, bytes) {
+                self.change(&block, DEVICE_NEWER, 0);
+            }
+            self.checksums.take(index * BLOCK, bytes);
+            if is_too_late {
+                is_dirty_again |= self.mark_dirty(&block);
+            } else if self.has_any(&block, HOST_WROTE) {
+                self.compare(platform, start, bytes, HOST_WROTE, |state, differs| {
+                    state & !(HOST_WROTE | HOST_NEWER) | if differs { HOST_NEWER } else { 0 }
+                });
+            }
+        }
+        is_dirty_again
+    }
+
+    /// The device's copy of some host bytes, unless this is a former mapping.
+    pub fn device_bytes<'a>(
+        &self,
+        platform: &'a impl Platform,
+        bytes: &Range<usize>,
+    ) -> Option<&'a [u8]> {
+        let (view, offsets) = (self.copy()?.view, self.offsets(bytes));
+        Some(platform.bytes(view + offsets.start..view + offsets.end))
+    }
+
+    /// Replaces each state that has `flag`, given whether the device's byte differs from the host's.
+    fn compare(
+        &self,
+        platform: &impl Platform,
+        start: usize,
+        host: &[u8],
+        flag: u8,
+        new: impl Fn(u8, bool) -> u8,
+    ) {
+        self.visit(&(start..start + host.len()), |at, states| {
+            let device = self.device_bytes(platform, &(at..at + states.len())).unwrap_or_default();
+            for ((state, device), host) in states.iter_mut().zip(device).zip(&host[at - start..]) {
+                if *state & flag != 0 {
+                    *state = new(*state, device != host);
+                }
+            }
+        });
+    }
+
+    /// Whether uninstrumented code has written to stale bytes among those at `start`, now `bytes`.
+    pub fn has_unseen_write(&self, start: usize, bytes: &[u8]) -> bool {
+        let mut found = false;
+        self.visit(&(start..start + bytes.len()), |at, states| {
+            let (offset, bytes) = (at - self.host.start, &bytes[at - start..][..states.len()]);
+            found = found
+                || state::any(states, DEVICE_NEWER) && self.checksums.differ(offset, bytes, states);
+        });
+        found
+    }
+
+    /// Clears `DEVICE_NEWER` from the words among some bytes in which a kernel has stored a device
+    /// address. The kernel has linked its own copy of a structure, and the host's pointer is still right.
+    pub fn ignore_device_pointers(&self, platform: &impl Platform, bytes: &Range<usize>) {
+        const WORD: usize = size_of::<usize>();
+        let Some(copy) = self.copy() else { return };
+        let bytes = self.clip(bytes);
+        let start = bytes.start.next_multiple_of(WORD);
+        let words = self.device_bytes(platform, &(start..bytes.end)).unwrap_or_default();
+        for (word, at) in words.as_chunks::<WORD>().0.iter().zip((start..).step_by(WORD)) {
+            if copy.space.state(usize::from_ne_bytes(*word)).is_some_and(|(_, is_heap)| is_heap) {
+                self.change(&(at..at + WORD), DEVICE_NEWER, 0);
+            }
+        }
+    }
+
+    /// The former mapping that this one leaves behind, if any host byte is stale or undefined.
+    pub fn to_former(&self, platform: &impl Platform) -> Option<Self> {
+        let (mut buffer, mut kept) = (vec![0; BLOCK.min(self.host.len())], None);
+        for start in self.host.clone().step_by(BLOCK) {
+            let block = self.clip(&(start..start + BLOCK));
+            if self.has_any(&block, DEVICE_NEWER) {
+                self.ignore_device_pointers(platform, &block);
+                let bytes = platform.try_read(start, &mut buffer[..block.len()])?;
+                self.compare(platform, start, bytes, DEVICE_NEWER, |state, differs| {
+                    if differs { state } else { state & !DEVICE_NEWER }
+                });
+            }
+            if self.has_any(&block, INVALID_ON_HOST) {
+                let kept = kept.get_or_insert_with(|| vec![0; self.host.len()]);
+                self.visit(&block, |at, states| {
+                    kept[at - self.host.start..][..states.len()].copy_from_slice(states);
+                });
+            }
+        }
+        Some(Self {
+            host: self.host.clone(),
+            device: self.device,
+            variable: self.variable.clone(),
+            holders: AtomicUsize::new(0),
+            states: States::Former(UnsafeCell::new(kept?.into())),
+            checksums: Arc::clone(&self.checksums),
+            dirty: Box::default(),
+            is_dirty: AtomicBool::new(false),
+            written_at: AtomicU64::new(0),
+        })
+    }
+
+    /// Leaves to a newer former mapping the bytes that it too knows to be stale or undefined, so that
+    /// one read gives one finding. Returns whether this one still knows of any others.
+    pub fn yield_to(&self, newer: &Self) -> bool {
+        self.zip_states(newer, |own, theirs| {
+            *own &= if theirs & INVALID_ON_HOST == 0 { !0 } else { !INVALID_ON_HOST };
+        });
+        self.has_any(&self.host, INVALID_ON_HOST)
+    }
+}
+
+/// A checksum of each word of a mapping's host bytes, which takes half the memory of a copy. If a stale
+/// word's checksum has changed, uninstrumented code such as MPI has written it, and it is stale no more.
+struct Checksums {
+    words: Box<[AtomicU16]>,
+    len: usize,
+}
+
+impl Checksums {
+    const WORD: usize = 4;
+    const NOT_TAKEN: u16 = 0;
+
+    fn new(len: usize) -> Self {
+        // SAFETY: zero is a value of an atomic.
+        let words = unsafe { Box::new_zeroed_slice(len.div_ceil(Self::WORD)).assume_init() };
+        Self { words, len }
+    }
+
+    fn of(word: &[u8]) -> u16 {
+        let whole = word.try_into().map(u32::from_le_bytes);
+        let value =
+            whole.unwrap_or_else(|_| word.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)));
+        ((value.wrapping_add(1).wrapping_mul(0x9e37_79b1) >> 16) as u16).max(1)
+    }
+
+    /// Takes the checksums of the bytes at an offset that starts a word.
+    fn take(&self, offset: usize, bytes: &[u8]) {
+        for (slot, word) in self.words[offset / Self::WORD..].iter().zip(bytes.chunks(Self::WORD)) {
+            slot.store(Self::of(word), Relaxed);
+        }
+    }
+
+    /// Drops the checksums of the words that a copy covers only in part. The rest of such a word may
+    /// still be stale, and the copy's change must not be taken for an unseen write.
+    fn forget_edges(&self, offsets: Range<usize>) {
+        for edge in [offsets.start, offsets.end].into_iter().filter(|it| it % Self::WORD != 0) {
+            self.words[edge / Self::WORD].store(Self::NOT_TAKEN, Relaxed);
+        }
+    }
+
+    /// Whether a whole stale word of the bytes at an offset has changed, other than by a known write.
+    fn differ(&self, offset: usize, bytes: &[u8], states: &[u8]) -> bool {
+        let skipped = (offset.next_multiple_of(Self::WORD) - offset).min(bytes.len());
+        let is_last = offset + bytes.len() == self.len;
+        let words = bytes[skipped..].chunks(Self::WORD).zip(states[skipped..].chunks(Self::WORD));
+        self.words[offset.div_ceil(Self::WORD)..].iter().zip(words).any(|(slot, (word, states))| {
+            (word.len() == Self::WORD || is_last)
+                && state::any(states, DEVICE_NEWER)
+                && !state::any(states, HOST_WROTE)
+                && ![Self::NOT_TAKEN, Self::of(word)].contains(&slot.load(Relaxed))
+        })
+    }
+}

@@ -1,0 +1,273 @@
+//! Shadow memory, which holds one byte of [`state`] for each byte of device memory.
+//!
+//! Device addresses are divided into granules of 32 MiB. Each granule that is in use gets as many
+//! states, which are found through a table for each address space. Tables and states are handed out
+//! from one [`Storage`] as they are needed, so the storage can be as small as the limits on the process
+//! demand. They refer to each other by offsets, so several processes can map the same storage.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::{Arc, Mutex};
+
+use simrun_sys::{PAGE, lock};
+
+/// What is known of one byte of device memory, and of its counterpart on the host.
+pub mod state {
+    use std::ops::Range;
+
+    use simrun_events::findings::POISON;
+    use simrun_sys::PAGE;
+
+    /// The byte lies in an allocation or a variable. No other bit is set without this one.
+    pub const LIVE: u8 = 1;
+    /// Nothing has written the device's byte.
+    pub const UNDEFINED: u8 = 2;
+    /// The host has changed its byte since the last copy.
+    pub const HOST_NEWER: u8 = 4;
+    /// The device has written its byte since the last copy.
+    pub const DEVICE_NEWER: u8 = 8;
+    /// The host has written its byte. The next launch finds out whether that changed it.
+    pub const HOST_WROTE: u8 = 16;
+    /// The host's byte is a copy of an undefined one.
+    pub const HOST_UNDEFINED: u8 = 32;
+    /// The state after a write on the device.
+    pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
+
+    /// Whether any of the states has any of the flags.
+    #[inline]
+    pub fn any(states: &[u8], flags: u8) -> bool {
+        states.chunks(PAGE).any(|chunk| chunk.iter().fold(0, |all, state| all | state) & flags != 0)
+    }
+
+    /// Whether all of the states have a flag.
+    pub fn all(states: &[u8], flag: u8) -> bool {
+        states.iter().fold(flag, |common, state| common & state) != 0
+    }
+
+    /// Whether the bytes whose states have `flag` still hold poison. If one does not, uninstrumented
+    /// code has written here, and it may have written the poison's value as well.
+    pub fn is_still_poison(bytes: &[u8], states: &[u8], flag: u8) -> bool {
+        states.iter().zip(bytes).all(|(state, byte)| state & flag == 0 || *byte == POISON)
+    }
+
+    /// Adds the stretches of `states` that have `flag` to `ranges`, counting offsets from `first`.
+    pub fn find_ranges(states: &[u8], flag: u8, first: usize, ranges: &mut Vec<Range<usize>>) {
+        if !any(states, flag) {
+            return;
+        }
+        let mut start = first;
+        for alike in states.chunk_by(|a, b| (a ^ b) & flag == 0) {
+            match ranges.last_mut() {
+                _ if alike[0] & flag == 0 => {}
+                Some(last) if last.end == start => last.end += alike.len(),
+                _ => ranges.push(start..start + alike.len()),
+            }
+            start += alike.len();
+        }
+    }
+}
+
+const GRANULE: usize = 32 << 20;
+/// A page of zeros follows each granule's states, so that an access across its end is noticed.
+const STRIDE: usize = GRANULE + PAGE;
+const TABLE_LEN: usize = (1 << 47) / GRANULE;
+/// The offset of each granule's states, or zero. A table takes as much room as one granule's states.
+type Table = [AtomicUsize; TABLE_LEN];
+const _: () = assert!(size_of::<Table>() <= STRIDE);
+/// There is one address space for the program, and one for each device number.
+const SPACES: usize = 257;
+/// A bit in a table's entry: the granule holds only allocations, so any other byte is out of bounds.
+const IS_HEAP: usize = 1;
+
+/// The memory that holds the states.
+///
+/// # Safety
+/// Its addresses must be aligned to eight bytes, and stay valid for reads and writes as long as the
+/// value lives. Their bytes must start as zeros, and only the engine may change them.
+pub unsafe trait Storage: Send + Sync {
+    /// Its addresses.
+    fn addresses(&self) -> Range<usize>;
+
+    /// Sets some of its bytes to zero. It may return their pages to the system.
+    fn zero(&self, bytes: &mut [u8]) {
+        bytes.fill(0);
+    }
+}
+
+/// Storage on the heap, for kernels that run in the same process as the engine.
+pub struct OwnedStorage(Box<[UnsafeCell<u64>]>);
+
+impl OwnedStorage {
+    /// Storage of `len` bytes. Its pages take memory only once they are used.
+    pub fn new(len: usize) -> Self {
+        // SAFETY: zeros are integers.
+        Self(unsafe { Box::new_zeroed_slice(len.div_ceil(8)).assume_init() })
+    }
+}
+
+// SAFETY: the value itself never reads or writes its cells.
+unsafe impl Sync for OwnedStorage {}
+
+// SAFETY: the box holds zeroed cells of eight bytes, and its contents never move.
+unsafe impl Storage for OwnedStorage {
+    fn addresses(&self) -> Range<usize> {
+        let start = self.0.as_ptr().expose_provenance();
+        start..start + size_of_val(&*self.0)
+    }
+}
+
+#[repr(C, align(8))]
+struct Header {
+    granules_used: AtomicUsize,
+    /// The offset of each address space's table, or zero.
+    tables: [AtomicUsize; SPACES],
+}
+
+const _: () = assert!(size_of::<Header>() <= PAGE);
+
+/// The states of all address spaces. A clone refers to the same states.
+#[derive(Clone)]
+pub struct ShadowMemory {
+    /// The address of the header, from which all offsets count.
+    start: usize,
+    storage: Arc<dyn Storage>,
+    /// Held while room is handed out. Only the program's process does that.
+    growing: Arc<Mutex<()>>,
+}
+
+/// Names the addresses of one process that runs kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct SpaceId(usize);
+
+impl SpaceId {
+    /// The program's own addresses, which are those of all devices that run inside it.
+    pub const PROGRAM: Self = Self(0);
+
+    /// The addresses of a device that has a process of its own.
+    pub fn of_device(device: u32) -> Self {
+        Self(device as usize + 1)
+    }
+}
+
+impl ShadowMemory {
+    /// The bytes of storage that hold so many granules and tables together.
+    pub const fn bytes_for(granules: usize) -> usize {
+        PAGE + granules * STRIDE
+    }
+
+    /// Shadow memory in a storage, of which it leaves the first `reserved` bytes alone.
+    pub fn new(storage: Arc<dyn Storage>, reserved: usize) -> Self {
+        let addresses = storage.addresses();
+        assert!(reserved.is_multiple_of(8) && reserved + Self::bytes_for(0) <= addresses.len());
+        Self { start: addresses.start + reserved, storage, growing: Arc::default() }
+    }
+
+    /// The address at which the reserved bytes end.
+    #[inline(always)]
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: `new` has seen that the storage has room for it, and zeros are a header.
+        unsafe { &*(self.start as *const Header) }
+    }
+
+    /// The states of one address space.
+    pub fn space(&self, id: SpaceId) -> AddressSpace {
+        AddressSpace { memory: self.clone(), id }
+    }
+}
+
+/// The states of one process's addresses.
+#[derive(Clone)]
+pub struct AddressSpace {
+    pub(crate) memory: ShadowMemory,
+    pub(crate) id: SpaceId,
+}
+
+/// The states of consecutive bytes. Threads change them without a lock, as they do the bytes.
+pub struct Piece<'a> {
+    /// The address of the first byte.
+    pub address: usize,
+    /// A state for each byte.
+    pub states: &'a mut [u8],
+    /// Whether the bytes lie among allocations, where a byte that is not live is out of bounds.
+    pub is_heap: bool,
+}
+
+impl AddressSpace {
+    #[inline(always)]
+    fn entry(&self, address: usize) -> Option<&AtomicUsize> {
+        let offset = self.memory.header().tables.get(self.id.0)?.load(Acquire);
+        // SAFETY: an offset that is not zero is that of a table in the storage.
+        let table =
+            (offset != 0).then(|| unsafe { &*((self.memory.start + offset) as *const Table) });
+        table?.get(address / GRANULE)
+    }
+
+    /// Where the state of an address is, and whether the address lies in a heap. At least a page of
+    /// readable states follows it.
+    #[inline(always)]
+    pub fn state(&self, address: usize) -> Option<(*mut u8, bool)> {
+        let entry = self.entry(address)?.load(Relaxed);
+        let state = self.memory.start + (entry & !IS_HEAP) + address % GRANULE;
+        (entry != 0).then_some((state as *mut u8, entry & IS_HEAP != 0))
+    }
+
+    /// The states of those parts of a range that have any.
+    #[inline]
+    pub fn pieces(&self, bytes: Range<usize>) -> impl Iterator<Item = Piece<'_>> {
+        let end = bytes.end.min(TABLE_LEN * GRANULE);
+        let granules =
+            if bytes.start < end { bytes.start / GRANULE..end.div_ceil(GRANULE) } else { 0..0 };
+        granules.filter_map(move |granule| {
+            let address = bytes.start.max(granule * GRANULE);
+            let (first, is_heap) = self.state(address)?;
+            let len = end.min((granule + 1) * GRANULE) - address;
+            // SAFETY: these lie in one granule's states, and any value is a state.
+            let states = unsafe { std::slice::from_raw_parts_mut(first, len) };
+            Some(Piece { address, states, is_heap })
+        })
+    }
+
+    /// Makes room for a range's states and sets them. If the storage is full, the error is the number
+    /// of bytes that it holds states for.
+    pub fn add(&self, bytes: Range<usize>, is_heap: bool, state: u8) -> Result<(), usize> {
+        let (memory, growing) = (&self.memory, lock(&self.memory.growing));
+        let take_room = || {
+            let used = memory.header().granules_used.fetch_add(1, Relaxed);
+            let has_room =
+                memory.start + ShadowMemory::bytes_for(used + 1) <= memory.storage.addresses().end;
+            if has_room { Ok(ShadowMemory::bytes_for(used)) } else { Err(used * STRIDE) }
+        };
+        let is_unset = |slot: &&AtomicUsize| slot.load(Relaxed) == 0;
+        if let Some(table) = memory.header().tables.get(self.id.0).filter(is_unset) {
+            table.store(take_room()?, Release);
+        }
+        for granule in bytes.start / GRANULE..bytes.end.div_ceil(GRANULE) {
+            if let Some(entry) = self.entry(granule * GRANULE).filter(is_unset) {
+                entry.store(take_room()? + usize::from(is_heap), Release);
+            }
+        }
+        drop(growing);
+        self.pieces(bytes).for_each(|piece| piece.states.fill(state));
+        Ok(())
+    }
+
+    /// Sets a range's states to zero, so that its bytes are no longer live.
+    pub fn clear(&self, bytes: Range<usize>) {
+        self.pieces(bytes).for_each(|piece| self.memory.storage.zero(piece.states));
+    }
+
+    /// Marks the live bytes at some offsets from `start` as undefined.
+    pub fn mark_undefined(&self, start: usize, offsets: &[Range<usize>]) {
+        for piece in offsets.iter().flat_map(|it| self.pieces(start + it.start..start + it.end)) {
+            let live = piece.states.iter_mut().filter(|it| **it & state::LIVE != 0);
+            live.for_each(|it| *it |= state::UNDEFINED);
+        }
+    }
+}

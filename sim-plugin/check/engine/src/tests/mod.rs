@@ -1,0 +1,6 @@
+//! Tests of the engine as a whole. `machine` plays a program and its runtime, `findings` has one case
+//! for each rule of the manual, and `properties` compares the engine with naive models.
+
+mod findings;
+mod machine;
+mod properties;

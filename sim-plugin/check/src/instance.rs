@@ -1,0 +1,388 @@
+//! The one engine of this process, each thread's state, and the file that device processes share.
+
+use std::cell::Cell;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::fmt::Arguments;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use simrun_check_engine::{
+    Access, CallPath, DeviceChecker, Engine, FindingKey, Platform, Program, SharedMemory, SpaceId,
+    Storage, SyncEvent, Thread,
+};
+use simrun_events::checker::{self, Checker, Runtime};
+use simrun_events::findings::{Frame, POISON, RawFinding, Stack, UNTESTED_STATUS};
+use simrun_events::{DeviceEvent, Event, tally};
+use simrun_plugin_api::{DeviceAddr, Urgency};
+use simrun_sys::{Mapping, PAGE, libomp, limits, lock, memory_file};
+
+#[unsafe(export_name = "simrun_checker")]
+static CHECKER: Checker =
+    Checker { version: simrun_events::VERSION, event: receive, shadow_memory: create, attach };
+
+pub static ENGINE: Engine<Process> = Engine::new(Process);
+/// The runtime, from its first event on.
+static RUNTIME: OnceLock<&Runtime> = OnceLock::new();
+
+/// Whether the whole process calls the interposers, as it does if the executable links this library.
+pub static IS_INTERPOSING: AtomicBool = AtomicBool::new(false);
+/// Whether libomp has taken the checker as its OMPT tool. It takes only one.
+pub static IS_OMPT_TOOL: AtomicBool = AtomicBool::new(false);
+/// Set in a forked child that cannot trust the state that it has inherited.
+pub static IS_OFF: AtomicBool = AtomicBool::new(false);
+
+/// Ends a program that cannot be checked.
+pub fn give_up(what: Arguments<'_>) -> ! {
+    simrun_sys::print("error", format_args!("the checker cannot {what}"));
+    tally::count(tally::Count::DeviceFailures);
+    // SAFETY: ending the process has no preconditions.
+    unsafe { libc::_exit(UNTESTED_STATUS) }
+}
+
+/// Runs work that may make system calls, which the program must not notice in `errno`.
+pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the call has no preconditions, and the location is this thread's own.
+    let (errno, before) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    let outcome = work();
+    // SAFETY: it is still this thread's.
+    unsafe { *errno = before };
+    outcome
+}
+
+/// # Safety
+/// The bytes must be valid.
+unsafe extern "C" fn receive(bytes: *const u8, len: usize, runtime: &'static Runtime) {
+    RUNTIME.get_or_init(|| runtime);
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { std::slice::from_raw_parts(bytes, len) };
+    keeping_errno(|| {
+        let Some(event) = checker::decode(bytes) else {
+            give_up(format_args!("go on after a bug"))
+        };
+        if let Event::Device(_, DeviceEvent::Began(..)) = event {
+            ensure_checks_are_on();
+        }
+        with_thread(|thread| ENGINE.event(&mut thread.state, event));
+    });
+}
+
+/// Keeps a program that offloads from passing in silence when some checks cannot work.
+fn ensure_checks_are_on() {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if IS_OFF.load(Relaxed) {
+        give_up(format_args!("check this process: it was forked while another thread was busy"));
+    }
+    if !IS_INTERPOSING.load(Relaxed) {
+        if !HAS_WARNED.swap(true, Relaxed) {
+            simrun_sys::print(
+                "warning",
+                "the checker does not find races, maps that are longer than their objects, or reads after data is unmapped, because the executable was linked without --check or has an allocator of its own",
+            );
+        }
+    } else if !IS_OMPT_TOOL.load(Relaxed) {
+        // This starts libomp if need be, which chooses its tool as it starts.
+        _ = libomp::thread_number();
+        if !IS_OMPT_TOOL.load(Relaxed) {
+            give_up(format_args!(
+                "find races unless it is libomp's OMPT tool: leave the program's own `ompt_start_tool` out of a build with --check, and do not set OMP_TOOL=disabled"
+            ));
+        }
+    }
+}
+
+/// What the checker keeps for each thread of the program.
+pub struct ThreadRecord {
+    pub state: Thread,
+    /// Whether the next task that it creates is that of a nowait construct.
+    pub creates_nowait: bool,
+    stack: Option<Range<usize>>,
+}
+
+impl ThreadRecord {
+    /// The addresses of the thread's whole stack.
+    pub fn stack(&mut self) -> Range<usize> {
+        let find = || {
+            let (mut attributes, mut start, mut len) =
+                (std::mem::MaybeUninit::uninit(), null_mut(), 0);
+            // SAFETY: the attributes are read and destroyed only once they are filled.
+            unsafe {
+                if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+                    libc::pthread_attr_getstack(attributes.as_ptr(), &mut start, &mut len);
+                    libc::pthread_attr_destroy(attributes.as_mut_ptr());
+                }
+            }
+            start.addr()..start.addr() + len
+        };
+        self.stack.get_or_insert_with(find).clone()
+    }
+}
+
+/// Stands for the thread's record while that is in use, and once it is gone.
+const UNAVAILABLE: *mut ThreadRecord = std::ptr::dangling_mut();
+
+// These have no destructors, since hooks run until a thread's very end.
+thread_local! {
+    static THREAD: Cell<*mut ThreadRecord> = const { Cell::new(null_mut()) };
+    static KERNEL_THREAD_NUMBER: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Runs `work` on this thread's record, unless the checker itself or a signal has led here.
+#[inline]
+pub fn with_thread<T>(work: impl FnOnce(&mut ThreadRecord) -> T) -> Option<T> {
+    THREAD.with(|slot| {
+        let thread = slot.replace(UNAVAILABLE);
+        if thread == UNAVAILABLE || IS_OFF.load(Relaxed) {
+            return None;
+        }
+        let thread = if thread.is_null() { create_record() } else { thread };
+        // SAFETY: nothing else has the record while it is out of its slot.
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(unsafe { &mut *thread })));
+        slot.set(thread);
+        Some(outcome.unwrap_or_else(|_| give_up(format_args!("go on after a bug"))))
+    })
+}
+
+#[cold]
+fn create_record() -> *mut ThreadRecord {
+    unsafe extern "C" fn end(thread: *mut c_void) {
+        THREAD.set(UNAVAILABLE);
+        // SAFETY: the key holds the box below, and the other call has no preconditions.
+        let (mut thread, handle) =
+            unsafe { (Box::from_raw(thread.cast::<ThreadRecord>()), libc::pthread_self()) };
+        if !IS_OFF.load(Relaxed) {
+            let event = SyncEvent::ThreadEnd(handle as usize, thread.stack());
+            ENGINE.synchronise(&mut thread.state, event);
+        }
+    }
+    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+    // SAFETY: neither call has preconditions.
+    let state = Thread::new(unsafe { libc::gettid() == libc::getpid() });
+    let thread =
+        Box::into_raw(Box::new(ThreadRecord { state, creates_nowait: false, stack: None }));
+    // SAFETY: `end` takes the value that is stored here. Without a key the record is merely kept.
+    unsafe {
+        let key = KEY.get_or_init(|| {
+            let mut key = 0;
+            (libc::pthread_key_create(&mut key, Some(end)) == 0).then_some(key)
+        });
+        key.map(|key| libc::pthread_setspecific(key, thread.cast()));
+    }
+    thread
+}
+
+/// Passes on the step of synchronisation that `event` makes of this thread's record, if it makes one.
+pub fn synchronise<'a>(
+    event: impl FnOnce(&mut ThreadRecord) -> Option<SyncEvent<'a>>,
+) -> Option<u64> {
+    let step = |thread: &mut ThreadRecord| {
+        let event = event(thread)?;
+        ENGINE.synchronise(&mut thread.state, event)
+    };
+    keeping_errno(|| with_thread(step))?
+}
+
+/// Passes on an access by the host.
+#[inline]
+pub fn host_access(access: Access) {
+    if ENGINE.watches(access.address, access.len) {
+        with_thread(|thread| ENGINE.host_access(&mut thread.state, access));
+    }
+}
+
+/// The checker of the kernels that run in this process, or null before there is shared memory.
+static DEVICE: AtomicPtr<DeviceChecker<Process>> = AtomicPtr::new(null_mut());
+/// The file of the shared memory. It is sparse, so only the pages in use take memory.
+static FILE: Mutex<Option<(OwnedFd, SharedMemory)>> = Mutex::new(None);
+/// The size of that file where nothing limits it.
+const FILE_BYTES: usize = 4 << 40;
+
+#[inline(always)]
+pub fn device() -> Option<&'static DeviceChecker<Process>> {
+    // SAFETY: it is null or a leaked box.
+    unsafe { DEVICE.load(Acquire).as_ref() }
+}
+
+/// The mapping of the file. It is never dropped: a forked child lacks it, and its addresses may be
+/// another mapping's there.
+struct MappedFile(&'static Mapping);
+
+// SAFETY: the mapping is of whole pages and lasts for good. Only checkers open its file, which is new.
+unsafe impl Storage for MappedFile {
+    fn addresses(&self) -> Range<usize> {
+        self.0.range()
+    }
+
+    fn zero(&self, bytes: &mut [u8]) {
+        const WORTH_A_CALL: usize = 1 << 20;
+        if bytes.len() < WORTH_A_CALL {
+            return bytes.fill(0);
+        }
+        let start = bytes.as_ptr().addr();
+        let pages = start.next_multiple_of(PAGE)..(start + bytes.len()) / PAGE * PAGE;
+        bytes[..pages.start - start].fill(0);
+        bytes[pages.end - start..].fill(0);
+        // SAFETY: these pages lie in the mapping, and hold nothing but those bytes.
+        unsafe { self.0.discard(pages) };
+    }
+}
+
+fn install(file: OwnedFd, space: SpaceId) -> std::io::Result<(OwnedFd, SharedMemory)> {
+    let mapping = Mapping::shared(0, file.as_fd(), simrun_sys::Access::Full)?;
+    mapping.keep_from_children();
+    let shared = SharedMemory::new(Arc::new(MappedFile(Box::leak(Box::new(mapping)))));
+    DEVICE.store(Box::into_raw(Box::new(DeviceChecker::new(&shared, space, Process))), Release);
+    Ok((file, shared))
+}
+
+/// Creates the shared memory if need be.
+fn shared_file() -> (c_int, SharedMemory) {
+    let create = || {
+        let len = limits::share_of_address_space(FILE_BYTES, (1, 4)).min(limits::file_size());
+        install(
+            memory_file(c"simrun-check", len.max(SharedMemory::bytes_for(0)))?,
+            SpaceId::PROGRAM,
+        )
+    };
+    let give_up = |cause| give_up(format_args!("reserve address space: {cause}"));
+    let mut file = lock(&FILE);
+    let (file, shared) = file.get_or_insert_with(|| create().unwrap_or_else(give_up));
+    (file.as_raw_fd(), shared.clone())
+}
+
+extern "C" fn create() -> c_int {
+    shared_file().0
+}
+
+/// Opens the program's shared memory in the process of a device. Returns zero or an error number.
+unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
+    if device().is_some() {
+        return 0;
+    }
+    // SAFETY: the device passes a C string.
+    let path = OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes());
+    let file = File::options().read(true).write(true).open(path);
+    match file.and_then(|file| install(file.into(), SpaceId::of_device(number))) {
+        Ok(opened) => {
+            *lock(&FILE) = Some(opened);
+            0
+        }
+        Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
+    }
+}
+
+/// A forked child gets devices of its own, so it starts with no record of any. If another thread held
+/// one of the checker's locks, the child cannot be checked, and it stops if it offloads.
+pub extern "C" fn reset_after_fork() {
+    DEVICE.store(null_mut(), Release);
+    KERNEL_THREAD_NUMBER.set(None);
+    let is_usable =
+        FILE.try_lock().map(|mut file| *file = None).is_ok() && ENGINE.reset_after_fork();
+    IS_OFF.fetch_or(!is_usable, Relaxed);
+    with_thread(|thread| thread.state.reset_after_fork());
+}
+
+/// The process that this library is loaded into.
+pub struct Process;
+
+impl Platform for Process {
+    fn bytes(&self, addresses: Range<usize>) -> &[u8] {
+        // SAFETY: the engine asks only for pages that the program is about to access, and for views of
+        // live device memory.
+        unsafe { std::slice::from_raw_parts(addresses.start as *const u8, addresses.len()) }
+    }
+
+    fn try_read<'a>(&self, address: usize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let remote = libc::iovec { iov_base: address as _, ..local };
+        // SAFETY: the call writes only to the buffer, and fails on memory that is not there.
+        let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
+        if read < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
+            // SAFETY: where a sandbox forbids the call, the program's clause has to be taken on trust.
+            unsafe { buffer.as_mut_ptr().copy_from(address as *const u8, buffer.len()) };
+            return Some(buffer);
+        }
+        (read as usize == buffer.len()).then_some(buffer)
+    }
+
+    fn call_path(&self, key: FindingKey, is_real: &mut dyn FnMut() -> bool) -> Option<CallPath> {
+        crate::call_paths::if_new(key, is_real)
+    }
+
+    fn unwind(&self, stack: &mut Stack) {
+        keeping_errno(|| stack.unwind(None));
+    }
+
+    #[inline]
+    fn kernel_thread_number(&self, next: impl FnOnce() -> usize) -> usize {
+        KERNEL_THREAD_NUMBER.with(|slot| {
+            let number = slot.get().unwrap_or_else(next);
+            slot.set(Some(number));
+            number
+        })
+    }
+}
+
+impl Program for Process {
+    const KERNEL_TIMEOUT: Duration = Duration::from_secs(2);
+
+    fn shared_memory(&self) -> SharedMemory {
+        shared_file().1
+    }
+
+    fn view(&self, device: u32, address: usize, len: usize) -> Option<usize> {
+        let view = (RUNTIME.get()?.view)(device, DeviceAddr(address), len);
+        (!view.is_null()).then_some(view.0)
+    }
+
+    fn poison(&self, view: Range<usize>) {
+        // SAFETY: the allocation is new, so nothing else uses these bytes yet.
+        unsafe { (view.start as *mut u8).write_bytes(POISON, view.len()) };
+    }
+
+    fn frames_of(&self, instruction: usize) -> Vec<Frame> {
+        Stack::of_instruction(instruction)
+    }
+
+    fn tells_of_frees(&self) -> bool {
+        IS_INTERPOSING.load(Relaxed)
+    }
+
+    fn tells_of_synchronisation(&self) -> bool {
+        IS_OMPT_TOOL.load(Relaxed) && IS_INTERPOSING.load(Relaxed)
+    }
+
+    /// The wait has a limit because the other threads may be waiting for this one.
+    fn wait_while(&self, is_pending: impl Fn() -> bool) {
+        const TIMEOUT: Duration = Duration::from_millis(250);
+        let start = Instant::now();
+        while is_pending() && start.elapsed() < TIMEOUT {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    fn report(&self, finding: RawFinding, urgency: Urgency) {
+        RUNTIME.get().inspect(|it| keeping_errno(|| finding.send(it.reporter, urgency)));
+    }
+
+    fn kernels_overlapped(&self) {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        if !HAS_WARNED.swap(true, Relaxed) {
+            let seconds = Self::KERNEL_TIMEOUT.as_secs();
+            let text = format_args!(
+                "a kernel has kept another waiting for {seconds} s, so both run at once, and the checker does not find races with their accesses"
+            );
+            simrun_sys::print("warning", text);
+        }
+    }
+
+    fn give_up(&self, what: Arguments<'_>) -> ! {
+        give_up(what)
+    }
+}
