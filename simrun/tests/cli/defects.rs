@@ -128,3 +128,64 @@ fn a_plain_build_by_clang_19() {
 fn an_optimised_build_by_clang_22() {
     Setup { clang: 22, flags: "-O2", isolation: "process" }.finds(|it| !it.needs_check);
 }
+
+const OFFLOADS: &str = "int offload(void) {
+  int a = 0;
+#pragma omp target map(a)
+  a = 1;
+  return a - 1;
+}
+";
+
+#[test]
+fn a_checked_program_stops_if_the_checker_is_not_libomps_tool() {
+    let source = format!(
+        "{OFFLOADS}int main(void) {{ return offload(); }}
+        #ifdef OWN_TOOL
+        void *ompt_start_tool(unsigned version, const char *runtime) {{ return 0; }}
+        #endif"
+    );
+    let (sandbox, cause) = (Sandbox::with_app(&source, "--check"), "the checker cannot find races");
+    sandbox.run("env OMP_TOOL=disabled ./app").assert_fails(2, cause);
+    let ran = sandbox.run("env OMP_TOOL_LIBRARIES=./tool.so ./app");
+    assert!(ran.status == Some(0) && ran.stderr.contains("are not loaded"), "{}", ran.shown());
+    Sandbox::with_app(&source, "--check -DOWN_TOOL")
+        .run("simrun exec ./app")
+        .assert_fails(2, cause);
+}
+
+#[test]
+fn a_checked_library_in_a_plain_program_says_once_what_is_not_checked() {
+    let source = r#"#include <dlfcn.h>
+        int main(void) {
+          int (*offload)(void) = dlsym(dlopen("./libpart.so", RTLD_NOW), "offload");
+          return offload() + offload();
+        }"#;
+    let sandbox = Sandbox::with_app(source, "");
+    sandbox.write("part.c", OFFLOADS);
+    sandbox.run("simrun cc --check -fPIC -shared part.c -o libpart.so").success();
+    let ran = sandbox.run("./app");
+    let warnings = ran.stderr.matches("warning: the checker does not find races").count();
+    assert_eq!((ran.status, warnings), (Some(0), 1), "{}", ran.shown());
+}
+
+/// Neither the checker's wait for the first kernel nor its wait before the unmapping may last for ever.
+#[test]
+fn kernels_that_wait_for_each_other_finish_with_a_warning() {
+    let source = "int arrived, other;
+        static void meet(int *count) {
+          __atomic_fetch_add(count, 1, __ATOMIC_SEQ_CST);
+          while (__atomic_load_n(count, __ATOMIC_SEQ_CST) < 2) {}
+        }
+        int main(void) {
+        #pragma omp target enter data map(to : arrived, other)
+        #pragma omp target nowait map(arrived)
+          meet(&arrived);
+        #pragma omp target exit data map(release : other)
+        #pragma omp target map(arrived)
+          meet(&arrived);
+        #pragma omp taskwait
+        }";
+    let ran = Sandbox::with_app(source, "--check").run("timeout 120 ./app");
+    assert!(ran.status == Some(0) && ran.stderr.contains("both run at once"), "{}", ran.shown());
+}

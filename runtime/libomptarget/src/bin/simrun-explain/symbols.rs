@@ -38,7 +38,11 @@ impl Symbols {
         stack
     }
 
-    /// The offsets of the other calls into the PLT that lie near a frame's, once that has been read.
+    /// The offsets of the other calls into the PLT, where the hooks are, that lie near a frame's call.
+    /// [`Self::stack`] must have read the frame's object.
+    ///
+    /// This looks for the opcode without decoding the instructions around it. A stray byte of that
+    /// value counts only if the four bytes after it also happen to be the distance to the PLT.
     pub fn calls_near(&self, frame: &Frame) -> Vec<usize> {
         const CALL: u8 = 0xe8;
         const REACH: usize = 128;
