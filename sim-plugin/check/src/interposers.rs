@@ -197,6 +197,13 @@ static CONSTRUCTOR: extern "C" fn() = {
         // SAFETY: this frees a new allocation.
         unsafe { libc::free(std::hint::black_box(libc::malloc(1))) };
         IS_INTERPOSING.store(is_ours(c"free") && is_ours(c"pthread_create"), Relaxed);
+        // The runtime looks for the checker among the global libraries, and a checked library that is
+        // opened with `RTLD_LOCAL` would not put it there.
+        if !IS_INTERPOSING.load(Relaxed) {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_GLOBAL;
+            // SAFETY: the name is a C string, and nothing new is loaded.
+            unsafe { libc::dlopen(loaded::this_object().name.as_ptr(), flags) };
+        }
         // SAFETY: the handler waits for no lock.
         unsafe { simrun_sys::fork::in_child(reset_after_fork) };
     }

@@ -155,18 +155,18 @@ fn a_checked_program_stops_if_the_checker_is_not_libomps_tool() {
 }
 
 #[test]
-fn a_checked_library_in_a_plain_program_says_once_what_is_not_checked() {
+fn a_checked_library_in_a_plain_program_is_checked_and_says_once_what_is_left_out() {
     let source = r#"#include <dlfcn.h>
         int main(void) {
           int (*offload)(void) = dlsym(dlopen("./libpart.so", RTLD_NOW), "offload");
-          return offload() + offload();
+          return offload(), offload(), 0;
         }"#;
     let sandbox = Sandbox::with_app(source, "");
-    sandbox.write("part.c", OFFLOADS);
+    sandbox.write("part.c", OFFLOADS.replace("map(a)", "map(from : a)").replace("a = 1", "a += 1"));
     sandbox.run("simrun cc --check -fPIC -shared part.c -o libpart.so").success();
     let ran = sandbox.run("./app");
     let warnings = ran.stderr.matches("warning: the checker does not find races").count();
-    assert_eq!((ran.status, warnings), (Some(0), 1), "{}", ran.shown());
+    assert_eq!((ran.status, warnings), (Some(66), 1), "{}", ran.shown());
 }
 
 /// Neither the checker's wait for the first kernel nor its wait before the unmapping may last for ever.

@@ -111,15 +111,6 @@ impl Mapping {
         }
     }
 
-    /// Visits the state of each byte that `other` has too, together with its state there.
-    fn zip_states(&self, other: &Self, mut visit: impl FnMut(&mut u8, u8)) {
-        other.visit(&self.host, |first, theirs| {
-            self.visit(&(first..first + theirs.len()), |at, own| {
-                own.iter_mut().zip(&theirs[at - first..]).for_each(|(own, it)| visit(own, *it));
-            });
-        });
-    }
-
     #[inline]
     pub fn has_any(&self, bytes: &Range<usize>, flags: u8) -> bool {
         let mut found = false;
@@ -133,14 +124,6 @@ impl Mapping {
             // A state of zero belongs to a mapping that another thread has just removed.
             states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { *it & !clear | set });
         });
-    }
-
-    /// Takes over which host bytes an earlier mapping knows to be undefined. The earlier mapping's
-    /// other states concern its own device copy, and say nothing about this one.
-    pub fn inherit_undefined(&self, earlier: &Self) {
-        if earlier.has_any(&self.host, HOST_UNDEFINED) {
-            self.zip_states(earlier, |own, theirs| *own |= theirs & HOST_UNDEFINED);
-        }
     }
 
     /// Notes that host bytes have been written, after `tasks` nowait tasks that do not wait for that.
@@ -290,8 +273,12 @@ impl Mapping {
     /// Leaves to a newer former mapping the bytes that it too knows to be stale or undefined, so that
     /// one read gives one finding. Returns whether this one still knows of any others.
     pub fn yield_to(&self, newer: &Self) -> bool {
-        self.zip_states(newer, |own, theirs| {
-            *own &= if theirs & INVALID_ON_HOST == 0 { !0 } else { !INVALID_ON_HOST };
+        newer.visit(&self.host, |first, theirs| {
+            self.visit(&(first..first + theirs.len()), |at, own| {
+                for (own, theirs) in own.iter_mut().zip(&theirs[at - first..]) {
+                    *own &= if theirs & INVALID_ON_HOST == 0 { !0 } else { !INVALID_ON_HOST };
+                }
+            });
         });
         self.has_any(&self.host, INVALID_ON_HOST)
     }

@@ -91,7 +91,6 @@ impl Mappings {
                 unsafe { &*self.page_filter.load(Relaxed).add(page % FILTER_LEN) }
                     .store(1, Relaxed);
             }
-            table.on_host(&host).for_each(|earlier| mapping.inherit_undefined(earlier));
             table.by_address.insert((mapping.device, address), Arc::clone(&mapping));
             table.replace(layer, Arc::clone(&mapping));
             io::Result::Ok(())

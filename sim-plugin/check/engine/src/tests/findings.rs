@@ -219,6 +219,13 @@ fn two_constructs_race_if_one_writes() {
 }
 
 #[test]
+fn a_race_is_found_with_the_first_of_many_interleaved_runs() {
+    let strided = (0..100).map(|thread| ReadEach(vec![A + thread, A + thread + 100])).collect();
+    let kernels = [strided, vec![Write(A + 100, 1, 1)]].map(|ops| nowait(Target(vec![], ops)));
+    check([[Enter(To, A..A + 200)].as_slice(), &kernels].concat(), &["race"]);
+}
+
+#[test]
 fn the_end_of_a_data_region_races_with_a_kernel_that_started_inside() {
     let kernel = || nowait(target(To, [WRITE]));
     check([Enter(To, ALL_A), kernel(), Exit(From, ALL_A)], &["race: a kernel writes `a`"]);
