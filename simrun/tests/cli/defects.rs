@@ -189,3 +189,15 @@ fn kernels_that_wait_for_each_other_finish_with_a_warning() {
     let ran = Sandbox::with_app(source, "--check").run("timeout 120 ./app");
     assert!(ran.status == Some(0) && ran.stderr.contains("both run at once"), "{}", ran.shown());
 }
+
+/// The checker waits to hear of a lock's release before it lets the next holder go on.
+#[test]
+fn a_lock_whose_release_is_never_reported_does_not_stop_the_program() {
+    let source = "#include <omp.h>
+        int main(void) {
+          omp_lock_t lock;
+        #pragma omp parallel num_threads(1)
+          for (int round = 0; round < 2; round++) omp_init_lock(&lock), omp_set_lock(&lock);
+        }";
+    Sandbox::with_app(source, "--check").run("timeout 120 ./app").success();
+}
