@@ -7,18 +7,19 @@
 //! They also do not keep the program alive. A process whose main thread calls `pthread_exit` ends
 //! with its last thread, and ours never end, so [`end_with_program`] ends the process for it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Once, OnceLock};
 use std::time::Duration;
 
 use crate::process::Status;
 use crate::{fork, limits};
 
-/// How many of our threads are running their job.
+/// How many threads are running a job of [`spawn`], or have called [`mark_as_background`].
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
 
 type Job = (&'static CStr, Box<dyn FnOnce() + Send>);
@@ -58,26 +59,72 @@ extern "C" fn run(job: *mut c_void) -> *mut c_void {
     null_mut()
 }
 
-/// Makes the process exit once the threads of [`spawn`] are all that is left of it.
+/// A key for a thread-specific value. Unlike a `thread_local!` with a destructor, it takes no lock of
+/// the dynamic loader's, and works during `exit`.
+pub struct Key {
+    key: OnceLock<Option<libc::pthread_key_t>>,
+    destructor: unsafe extern "C" fn(*mut c_void),
+}
+
+impl Key {
+    /// A key whose destructor is called with a thread's value, unless that is null, when the thread ends.
+    pub const fn new(destructor: unsafe extern "C" fn(*mut c_void)) -> Self {
+        Self { key: OnceLock::new(), destructor }
+    }
+
+    /// Sets the calling thread's value. Returns false if the system has no keys left.
+    ///
+    /// # Safety
+    /// The destructor must accept the value.
+    pub unsafe fn set(&self, value: *const c_void) -> bool {
+        let key = self.key.get_or_init(|| {
+            let mut key = 0;
+            // SAFETY: the destructor gets only the values that are set below.
+            (unsafe { libc::pthread_key_create(&mut key, Some(self.destructor)) } == 0)
+                .then_some(key)
+        });
+        // SAFETY: the key exists, and the value is the caller's promise.
+        key.is_some_and(|key| unsafe { libc::pthread_setspecific(key, value) } == 0)
+    }
+}
+
+thread_local!(static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) });
+
+/// Declares that the calling thread, which [`spawn`] did not start, only ever works for other threads,
+/// and so must not keep the program alive.
+#[inline]
+pub fn mark_as_background() {
+    extern "C" fn on_thread_end(_: *mut c_void) {
+        if IS_BACKGROUND.replace(false) {
+            RUNNING.fetch_sub(1, SeqCst);
+        }
+    }
+    static KEY: Key = Key::new(on_thread_end);
+    // SAFETY: the destructor ignores the value.
+    if !IS_BACKGROUND.get() && unsafe { KEY.set(std::ptr::dangling()) } {
+        IS_BACKGROUND.set(true);
+        RUNNING.fetch_add(1, SeqCst);
+    }
+}
+
+/// Makes the process exit once our own threads and background threads are all that is left of it.
 ///
 /// That cannot be while the calling thread lives, so nothing is looked at until it has ended.
 pub fn end_with_program() {
     extern "C" fn in_child() {
         RUNNING.store(0, SeqCst);
+        IS_BACKGROUND.set(false);
         end_with_program();
     }
     extern "C" fn on_thread_end(_: *mut c_void) {
         let _ = spawn(c"simrun-exit", exit_when_alone);
     }
-    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-    // SAFETY: the child's handler waits for nothing, and the key's value is never followed.
+    static KEY: Key = Key::new(on_thread_end);
+    static WATCHING_FORKS: Once = Once::new();
+    // SAFETY: the child's handler waits for nothing, and the destructor ignores the value.
     unsafe {
-        let key = KEY.get_or_init(|| {
-            fork::in_child(in_child);
-            let mut key = 0;
-            (libc::pthread_key_create(&mut key, Some(on_thread_end)) == 0).then_some(key)
-        });
-        key.map(|key| libc::pthread_setspecific(key, std::ptr::dangling()));
+        KEY.set(std::ptr::dangling());
+        WATCHING_FORKS.call_once(|| fork::in_child(in_child));
     }
 }
 

@@ -149,6 +149,11 @@ unsafe extern "C" fn run_thread(thread: *const c_int, number: *const c_int, regi
     // SAFETY: libomp passes on the region from `run_region`, with this thread's numbers.
     unsafe {
         let Region { team, captures } = *region.cast::<Region<'_>>();
+        // libomp ends its workers only in `exit`, which a program whose main thread has called
+        // `pthread_exit` would never reach while they are alive.
+        if *number != 0 {
+            simrun_sys::thread::mark_as_background();
+        }
         team.make_current();
         in_place(
             team.region,
