@@ -28,6 +28,7 @@ pub fn for_helper_process() -> BTreeMap<OsString, OsString> {
 
 /// Gives a program that has called `clearenv` an empty list of variables instead of a null pointer,
 /// on which libomp crashes.
+#[inline]
 pub fn ensure_list() {
     unsafe extern "C" {
         static mut environ: *const *const c_char;

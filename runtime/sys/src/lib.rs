@@ -12,6 +12,7 @@ mod mapping;
 pub mod process;
 pub mod scheduler;
 pub mod stack;
+pub mod stdio;
 pub mod sync;
 pub mod thread;
 
@@ -21,7 +22,7 @@ use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
 
-pub use mapping::{Access, FIRST_FREE_DESCRIPTOR, Mapping, PAGE, memory_file};
+pub use mapping::{Access, FIRST_FREE_DESCRIPTOR, Mapping, PAGE, Protection, memory_file};
 
 pub use sync::{lock, read, unpoisoned, write};
 

@@ -1,22 +1,25 @@
 //! LLVM's libomp, which a program loads beside Simrun's runtime.
 //!
-//! Its functions are looked up at their first use, so that building needs no libomp.
+//! Its functions are looked up at run time, so that building needs no libomp. They come in three tables,
+//! each of which is bound all at once, because a look-up takes the dynamic loader's lock: those that the
+//! runtime calls, those that a virtual device builds its teams on, and those that describe places.
 
-use std::ffi::{CStr, CString, c_char, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::OnceLock;
 
-use crate::loaded;
+use crate::loaded::{self, Handle};
 
 /// Its SONAME in Debian's builds of LLVM, and in others.
 pub const NAMES: [&str; 2] = ["libomp.so.5", "libomp.so"];
 
 /// `ident_t`: where in the source a call comes from.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Ident {
-    _words: [i32; 4],
+    /// The second word holds the flags, and the others are reserved.
+    words: [i32; 4],
     /// `;file;function;line;column;;`, or null.
     pub text: *const c_char,
 }
@@ -24,8 +27,33 @@ pub struct Ident {
 impl Ident {
     /// A place that the compiler did not record.
     pub const UNKNOWN: Self =
-        Self { _words: [0, 2, 0, 0], text: c";unknown;unknown;0;0;;".as_ptr() };
+        Self { words: [0, 2, 0, 0], text: c";unknown;unknown;0;0;;".as_ptr() };
+    /// The flag of a reduction for which the compiler has also made code with atomic updates.
+    pub const ATOMIC_REDUCTION: i32 = 0x10;
+    /// The flag of a `distribute` loop.
+    pub const DISTRIBUTE: i32 = 0x800;
+
+    /// Whether a flag is set.
+    pub fn has(&self, flag: i32) -> bool {
+        self.words[1] & flag != 0
+    }
+
+    /// A copy in which a flag is cleared.
+    pub fn without(mut self, flag: i32) -> Self {
+        self.words[1] &= !flag;
+        self
+    }
 }
+
+/// The source location that most of libomp's routines take first.
+pub type Location = *const Ident;
+/// A pointer that libomp only passes on.
+pub type Pointer = *mut c_void;
+
+/// The size of `kmp_task_t`.
+pub const TASK_BYTES: usize = 40;
+/// The flag of a tied task.
+pub const TIED: c_int = 1;
 
 /// `kmp_depend_info_t`
 #[repr(C)]
@@ -39,7 +67,7 @@ pub struct Dependence {
 /// `kmp_task_t`, followed by room that libomp leaves to its maker.
 #[repr(C)]
 struct Task {
-    _libomp: [usize; 5],
+    _libomp: [u8; TASK_BYTES],
     work: *mut Box<dyn FnOnce() + Send>,
 }
 
@@ -55,46 +83,139 @@ impl std::fmt::Display for Missing {
     }
 }
 
-/// No lock is held across `dlsym`: a library's constructor may be here with the loader's lock.
-#[inline]
-fn find(cache: &AtomicPtr<c_void>, name: &'static CStr) -> Result<*mut c_void, Missing> {
-    let mut address = cache.load(Ordering::Relaxed);
-    if address.is_null() {
-        // The call that follows may be the one that starts libomp.
-        crate::environment::ensure_list();
-        address = loaded::symbol(name).ok_or(Missing(name))?.as_ptr();
-        cache.store(address, Ordering::Relaxed);
-    }
-    Ok(address)
-}
-
-macro_rules! imports {
-    ($(fn $name:ident = $symbol:literal($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        #[inline]
-        unsafe fn $name($($argument: $type),*) -> Result<$result, Missing> {
-            static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-            type Function = unsafe extern "C" fn($($type),*) -> $result;
-            let address = find(&ADDRESS, $symbol)?;
-            // SAFETY: libomp's function has this type, and the caller meets its needs.
-            Ok(unsafe { std::mem::transmute::<*mut c_void, Function>(address)($($argument),*) })
+/// Defines a table of libomp's routines, and `bind`, which looks them all up in a library.
+macro_rules! routines {
+    (
+        $(#[$about:meta])* $visibility:vis struct $table:ident;
+        required { $($(#[$doc:meta])* $name:ident = $symbol:literal: $type:ty,)* }
+        optional { $($(#[$maybe_doc:meta])* $maybe:ident = $maybe_symbol:literal: $maybe_type:ty,)* }
+    ) => {
+        $(#[$about])*
+        $visibility struct $table {
+            $(#[doc = concat!("`", stringify!($symbol), "`")] $(#[$doc])* pub $name: $type,)*
+            $(#[doc = concat!("`", stringify!($maybe_symbol), "`")] $(#[$maybe_doc])*
+            pub $maybe: Result<$maybe_type, Missing>,)*
         }
-    )*};
+
+        impl $table {
+            /// Looks the routines up in a library and in those that it needs.
+            pub fn bind(library: Handle) -> Result<Self, Missing> {
+                // SAFETY: the fields have the types that libomp's kmp.h and omp.h declare.
+                unsafe {
+                    Ok(Self {
+                        $($name: library.bind($symbol).ok_or(Missing($symbol))?,)*
+                        $($maybe: library.bind($maybe_symbol).ok_or(Missing($maybe_symbol)),)*
+                    })
+                }
+            }
+        }
+    };
 }
 
-imports! {
-    fn get_target_offload = c"__kmpc_get_target_offload"() -> i32;
-    fn get_default_device = c"omp_get_default_device"() -> i32;
-    fn global_thread_num = c"__kmpc_global_thread_num"(at: *const Ident) -> i32;
-    fn allocate_task = c"__kmpc_omp_target_task_alloc"(
-        at: *const Ident, thread: i32, flags: i32, size: usize, shared: usize, entry: TaskEntry, device: i64
-    ) -> *mut Task;
-    fn start_task = c"__kmpc_omp_task_with_deps"(
-        at: *const Ident, thread: i32, task: *mut Task, count: i32, list: *mut Dependence, more: i32, more_list: *mut Dependence
-    ) -> i32;
-    fn connect = c"ompt_libomp_connect"(connection: *const ToolResult) -> ();
-    fn wait = c"__kmpc_omp_wait_deps"(
-        at: *const Ident, thread: i32, count: i32, list: *mut Dependence, more: i32, more_list: *mut Dependence
-    ) -> ();
+/// The body of a parallel region. It takes the thread's global and local numbers, and one capture.
+pub type Outlined = unsafe extern "C" fn(*const c_int, *const c_int, Pointer);
+type Reduce =
+    unsafe extern "C" fn(Location, c_int, c_int, usize, Pointer, Pointer, Pointer) -> c_int;
+type Getter = extern "C" fn() -> c_int;
+type Setter = extern "C" fn(c_int);
+
+routines! {
+    /// The routines that the runtime calls.
+    struct RuntimeRoutines;
+    required {
+        target_offload = c"__kmpc_get_target_offload": Getter,
+        default_device = c"omp_get_default_device": Getter,
+        thread_id = c"__kmpc_global_thread_num": unsafe extern "C" fn(Location) -> c_int,
+    }
+    optional {
+        new_task = c"__kmpc_omp_target_task_alloc":
+            unsafe extern "C" fn(Location, c_int, c_int, usize, usize, TaskEntry, i64) -> *mut Task,
+        start_task = c"__kmpc_omp_task_with_deps": unsafe extern "C" fn(
+            Location, c_int, *mut Task, c_int, *mut Dependence, c_int, *mut Dependence
+        ) -> c_int,
+        wait = c"__kmpc_omp_wait_deps":
+            unsafe extern "C" fn(Location, c_int, c_int, *mut Dependence, c_int, *mut Dependence),
+        connect = c"ompt_libomp_connect": unsafe extern "C" fn(*const ToolResult),
+    }
+}
+
+routines! {
+    /// The routines that a virtual device builds its teams on.
+    pub struct TeamRoutines;
+    required {
+        fork = c"__kmpc_fork_call": unsafe extern "C" fn(Location, c_int, Outlined, ...),
+        thread_id = c"__kmpc_global_thread_num": unsafe extern "C" fn(Location) -> c_int,
+        new_task = c"__kmpc_omp_task_alloc":
+            unsafe extern "C" fn(Location, c_int, c_int, usize, usize, usize) -> Pointer,
+        begin_task = c"__kmpc_omp_task_begin_if0": unsafe extern "C" fn(Location, c_int, Pointer),
+        end_task = c"__kmpc_omp_task_complete_if0": unsafe extern "C" fn(Location, c_int, Pointer),
+        push_threads = c"__kmpc_push_num_threads": unsafe extern "C" fn(Location, c_int, c_int),
+        begin_serial_region = c"__kmpc_serialized_parallel": unsafe extern "C" fn(Location, c_int),
+        barrier = c"__kmpc_barrier": unsafe extern "C" fn(Location, c_int),
+        reduce = c"__kmpc_reduce": Reduce,
+        reduce_nowait = c"__kmpc_reduce_nowait": Reduce,
+        end_reduce = c"__kmpc_end_reduce": unsafe extern "C" fn(Location, c_int, Pointer),
+        end_reduce_nowait = c"__kmpc_end_reduce_nowait": unsafe extern "C" fn(Location, c_int, Pointer),
+        static_i32 = c"__kmpc_for_static_init_4": BeginStatic<i32>,
+        static_u32 = c"__kmpc_for_static_init_4u": BeginStatic<u32>,
+        static_i64 = c"__kmpc_for_static_init_8": BeginStatic<i64>,
+        static_u64 = c"__kmpc_for_static_init_8u": BeginStatic<u64>,
+        end_static = c"__kmpc_for_static_fini": unsafe extern "C" fn(Location, c_int),
+        dynamic_i32 = c"__kmpc_dispatch_init_4": BeginDynamic<i32>,
+        dynamic_u32 = c"__kmpc_dispatch_init_4u": BeginDynamic<u32>,
+        dynamic_i64 = c"__kmpc_dispatch_init_8": BeginDynamic<i64>,
+        dynamic_u64 = c"__kmpc_dispatch_init_8u": BeginDynamic<u64>,
+        level = c"omp_get_level": Getter,
+        max_active_levels = c"omp_get_max_active_levels": Getter,
+        thread_number = c"omp_get_thread_num": Getter,
+        thread_count = c"omp_get_num_threads": Getter,
+        thread_limit = c"omp_get_thread_limit": Getter,
+        max_threads = c"omp_get_max_threads": Getter,
+        set_max_threads = c"omp_set_num_threads": Setter,
+        is_dynamic = c"omp_get_dynamic": Getter,
+        set_dynamic = c"omp_set_dynamic": Setter,
+        /// gives the number of milliseconds for which an idle thread stays awake.
+        block_time = c"kmp_get_blocktime": Getter,
+        set_block_time = c"kmp_set_blocktime": Setter,
+        stack_size = c"kmp_get_stacksize_s": extern "C" fn() -> usize,
+        set_stack_size = c"kmp_set_stacksize_s": extern "C" fn(usize),
+    }
+    optional {
+        /// gives an address that belongs to the thread's current task. It exists since libomp 16.
+        current_task = c"__kmpc_omp_get_target_async_handle_ptr": extern "C" fn(c_int) -> usize,
+        in_explicit_task = c"omp_in_explicit_task": Getter,
+    }
+}
+
+/// Starts a loop with a static schedule. After the location and the thread it takes the schedule, where
+/// to say whether the thread has the last iteration, the bounds and stride to narrow, the step and the chunk.
+pub type BeginStatic<T> =
+    unsafe extern "C" fn(Location, c_int, c_int, *mut c_int, *mut T, *mut T, *mut T, T, T);
+/// Starts any other loop. After the location and the thread it takes the schedule, bounds, step and chunk.
+pub type BeginDynamic<T> = unsafe extern "C" fn(Location, c_int, c_int, T, T, T, T);
+
+routines! {
+    /// The routines that describe the program's places.
+    struct PlaceRoutines;
+    required {
+        count = c"omp_get_num_places": Getter,
+        size = c"omp_get_place_num_procs": extern "C" fn(c_int) -> c_int,
+        list = c"omp_get_place_proc_ids": unsafe extern "C" fn(c_int, *mut c_int),
+    }
+    optional {}
+}
+
+/// The program's libomp, bound at its first use.
+#[inline]
+fn runtime() -> Result<&'static RuntimeRoutines, Missing> {
+    static ROUTINES: OnceLock<RuntimeRoutines> = OnceLock::new();
+    // The call that follows may be the one that starts libomp.
+    crate::environment::ensure_list();
+    match ROUTINES.get() {
+        Some(routines) => Ok(routines),
+        // No lock is held across `dlsym`: a library's constructor may be here with the loader's lock.
+        None => RuntimeRoutines::bind(Handle::GLOBAL).map(|bound| ROUTINES.get_or_init(|| bound)),
+    }
 }
 
 /// Loads libomp into a program that lacks it. One that has nothing but target regions calls nothing
@@ -105,33 +226,26 @@ pub fn load() {
     }
     // The loader would search this library's folders, but libomp lies in one of the program's.
     let folders = loaded::program_search_path().into_iter().chain([PathBuf::new()]);
-    let open = |path: PathBuf| {
-        let path = CString::new(path.into_os_string().into_vec()).unwrap_or_default();
-        // SAFETY: the path is a C string, and libomp is the library that the program was built for.
-        !unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL) }.is_null()
-    };
+    // SAFETY: libomp is the library that the program was built for.
+    let open = |path: PathBuf| unsafe { Handle::open(path.as_ref(), libc::RTLD_GLOBAL) }.is_ok();
     folders.flat_map(|folder| NAMES.map(|name| folder.join(name))).any(open);
-    // SAFETY: it has no preconditions. The program's next `dlerror` must not report this search.
-    unsafe { libc::dlerror() };
 }
 
 /// `OMP_TARGET_OFFLOAD` as libomp has parsed it: 0 is `disabled`, 1 `default` and 2 `mandatory`.
 pub fn target_offload() -> Result<i32, Missing> {
-    // SAFETY: it has no preconditions.
-    unsafe { get_target_offload() }
+    Ok((runtime()?.target_offload)())
 }
 
 /// The calling task's default device.
 #[inline]
 pub fn default_device() -> Result<i32, Missing> {
-    // SAFETY: it has no preconditions.
-    unsafe { get_default_device() }
+    Ok((runtime()?.default_device)())
 }
 
 /// libomp's number for the calling thread, which becomes one of libomp's if it is not yet.
 pub fn thread_number() -> Result<i32, Missing> {
     // SAFETY: it has no preconditions.
-    unsafe { global_thread_num(&Ident::UNKNOWN) }
+    Ok(unsafe { (runtime()?.thread_id)(&Ident::UNKNOWN) })
 }
 
 /// How many hidden helper threads libomp has room for. It numbers them from 1, after the first thread.
@@ -160,8 +274,10 @@ pub struct ToolResult {
 /// Starts libomp, which calls `initialize` if the program has an OMPT tool. A libomp that was built
 /// without OMPT calls nothing.
 pub fn connect_tool(connection: &'static ToolResult) {
-    // SAFETY: it lives for ever, and libomp only reads it.
-    _ = unsafe { connect(connection) };
+    if let Ok(connect) = runtime().and_then(|libomp| libomp.connect) {
+        // SAFETY: it lives for ever, and libomp only reads it.
+        unsafe { connect(connection) };
+    }
 }
 
 /// The dependences of some `omp_depend_t` objects.
@@ -184,7 +300,6 @@ pub fn defer(
     mut dependences: Vec<Dependence>,
     work: impl FnOnce() + Send + 'static,
 ) -> Result<(), Missing> {
-    const TIED: i32 = 1;
     unsafe extern "C" fn run(_thread: i32, task: *mut Task) -> i32 {
         // SAFETY: libomp runs the task below once.
         let work = unsafe { Box::from_raw((*task).work) };
@@ -194,12 +309,14 @@ pub fn defer(
 
     let at: &'static Ident = &Ident::UNKNOWN;
     let (thread, count) = (thread_number()?, dependences.len() as i32);
+    let (new_task, start_task) = (runtime()?.new_task?, runtime()?.start_task?);
     // SAFETY: the task has room for `work`, and libomp is done with the list when it returns.
     unsafe {
-        let task = allocate_task(at, thread, TIED, size_of::<Task>(), 0, run, -1)?;
+        let task = new_task(at, thread, TIED, size_of::<Task>(), 0, run, -1);
         (*task).work = Box::into_raw(Box::new(Box::new(work)));
-        start_task(at, thread, task, count, dependences.as_mut_ptr(), 0, null_mut()).map(drop)
+        start_task(at, thread, task, count, dependences.as_mut_ptr(), 0, null_mut());
     }
+    Ok(())
 }
 
 /// Waits for the tasks that a construct depends on.
@@ -212,8 +329,37 @@ pub unsafe fn wait_for(
     count: i32,
     list: *mut Dependence,
 ) -> Result<(), Missing> {
-    // SAFETY: the caller's promise.
-    if count > 0 { unsafe { wait(at, thread, count, list, 0, null_mut()) } } else { Ok(()) }
+    if count > 0 {
+        // SAFETY: the caller's promise.
+        unsafe { runtime()?.wait?(at, thread, count, list, 0, null_mut()) };
+    }
+    Ok(())
+}
+
+static PLACES: OnceLock<Option<PlaceRoutines>> = OnceLock::new();
+
+/// Prepares for [`bound_processors`]. The look-ups take the dynamic loader's lock, so they cannot wait
+/// until a device starts: a library's constructor may hold that lock while it waits for the same start.
+pub fn find_places() {
+    // A libomp that came with a library from `dlopen` is not among the global symbols.
+    let by_name = || PlaceRoutines::bind(NAMES.into_iter().find_map(Handle::of_loaded)?).ok();
+    PLACES.get_or_init(|| PlaceRoutines::bind(Handle::GLOBAL).ok().or_else(by_name));
+}
+
+/// The processors of all the program's OpenMP places, if it binds its threads. A process that one of
+/// those threads starts would otherwise inherit that thread's place alone.
+pub fn bound_processors() -> Option<Vec<usize>> {
+    let binding = ["OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "GOMP_CPU_AFFINITY"];
+    binding.iter().find_map(std::env::var_os)?;
+    let places = PLACES.get()?.as_ref()?;
+    let mut processors = Vec::new();
+    for place in 0..(places.count)() {
+        let mut members = vec![0; (places.size)(place) as usize];
+        // SAFETY: the list has room for the place's processors.
+        unsafe { (places.list)(place, members.as_mut_ptr()) };
+        processors.extend(members.into_iter().map(|processor| processor as usize));
+    }
+    (!processors.is_empty()).then_some(processors)
 }
 
 /// Removes the file by which libomp marks this process when it starts. libomp does without it, and a

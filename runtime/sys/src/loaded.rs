@@ -1,6 +1,7 @@
 //! The executable and libraries that the dynamic loader has loaded into this process.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
@@ -14,14 +15,26 @@ pub struct Object {
     pub name: &'static CStr,
     /// Its program headers.
     pub segments: &'static [libc::Elf64_Phdr],
+    /// The loader's number for its block of thread-local storage, or zero if it has none.
+    pub thread_local_block: usize,
+    /// The address of the calling thread's copy of that block, or zero if there is none yet.
+    pub thread_local_data: usize,
 }
 
 impl Object {
     /// Whether an address lies in one of its segments.
     pub fn holds(&self, address: usize) -> bool {
-        let inside = address.wrapping_sub(self.base) as u64;
-        let mut loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
-        loaded.any(|segment| inside.wrapping_sub(segment.p_vaddr) < segment.p_memsz)
+        self.segment_at(address).is_some()
+    }
+
+    /// The addresses of the loaded segment that holds an address.
+    pub fn segment_at(&self, address: usize) -> Option<Range<usize>> {
+        let loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
+        let addresses = |segment: &libc::Elf64_Phdr| {
+            let start = self.base.wrapping_add(segment.p_vaddr as usize);
+            start..start + segment.p_memsz as usize
+        };
+        loaded.map(addresses).find(|segment| segment.contains(&address))
     }
 
     /// The absolute path of its file. A relative name is taken from the current directory.
@@ -45,7 +58,10 @@ pub fn find_map<T>(mut visit: impl FnMut(Object) -> Option<T>) -> Option<T> {
             let info = &*info;
             let segments = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
             let (base, name) = (info.dlpi_addr as usize, CStr::from_ptr(info.dlpi_name));
-            (*step.cast::<Step<'_>>())(Object { base, name, segments }).into()
+            let (thread_local_block, thread_local_data) =
+                (info.dlpi_tls_modid, info.dlpi_tls_data.addr());
+            let object = Object { base, name, segments, thread_local_block, thread_local_data };
+            (*step.cast::<Step<'_>>())(object).into()
         }
     }
     let mut found = None;
@@ -70,13 +86,76 @@ pub fn this_object() -> Object {
 
 /// A symbol of the executable or of a global library. This takes the dynamic loader's lock.
 pub fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: the name is a C string.
-    let address = NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
-    if address.is_none() {
-        // SAFETY: it has no preconditions. The program's next `dlerror` must not report this search.
-        unsafe { libc::dlerror() };
+    Handle::GLOBAL.lookup(name, None)
+}
+
+/// A handle from `dlopen`. Dropping it does not close it. All its methods take the dynamic loader's lock.
+#[derive(Clone, Copy)]
+pub struct Handle(usize);
+
+impl Handle {
+    /// Stands for the executable and all libraries that are loaded globally.
+    pub const GLOBAL: Self = Self(0);
+
+    /// The handle of a library that is loaded already.
+    pub fn of_loaded(name: &str) -> Option<Self> {
+        // SAFETY: nothing is loaded.
+        unsafe { Self::open(name.as_ref(), libc::RTLD_NOLOAD) }.ok()
     }
-    address
+
+    /// Loads a library with `RTLD_LAZY` and these further flags, or returns the loader's message.
+    ///
+    /// # Safety
+    /// The library's constructors run.
+    pub unsafe fn open(file: &OsStr, flags: c_int) -> Result<Self, String> {
+        let name = CString::new(file.as_bytes()).map_err(|error| error.to_string())?;
+        // SAFETY: the caller's promise. A message lasts until the next call.
+        unsafe {
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags);
+            if !handle.is_null() {
+                return Ok(Self(handle.expose_provenance()));
+            }
+            let cause = NonNull::new(libc::dlerror()).map(|it| CStr::from_ptr(it.as_ptr()));
+            Err(cause.unwrap_or_default().to_string_lossy().into_owned())
+        }
+    }
+
+    /// The handle as `dlinfo` and `dlclose` take it.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    /// The address of a symbol of this library or of one that it needs.
+    pub fn find(self, name: &str, version: Option<&str>) -> Option<usize> {
+        let version = version.map(CString::new).transpose().ok()?;
+        let address = self.lookup(&CString::new(name).ok()?, version.as_deref())?;
+        Some(address.as_ptr().expose_provenance())
+    }
+
+    /// The address of a symbol, as a function pointer or a reference.
+    ///
+    /// # Safety
+    /// `F` must be the type of a pointer to that symbol.
+    pub unsafe fn bind<F>(self, name: &CStr) -> Option<F> {
+        const { assert!(size_of::<F>() == size_of::<usize>()) };
+        // SAFETY: the caller's promise.
+        self.lookup(name, None).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    fn lookup(self, name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is open, and the names are C strings.
+        let address = NonNull::new(unsafe {
+            match version {
+                Some(version) => libc::dlvsym(self.as_ptr(), name.as_ptr(), version.as_ptr()),
+                None => libc::dlsym(self.as_ptr(), name.as_ptr()),
+            }
+        });
+        if address.is_none() {
+            // SAFETY: it has no preconditions. The program's next `dlerror` must not report this search.
+            unsafe { libc::dlerror() };
+        }
+        address
+    }
 }
 
 /// The folders in which the loader looks for the executable's libraries, in order.

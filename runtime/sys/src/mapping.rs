@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::MemfdFlags;
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use crate::limits;
 
@@ -33,6 +33,41 @@ impl Access {
             Self::None => ProtFlags::empty(),
             Self::Full => ProtFlags::READ | ProtFlags::WRITE,
         }
+    }
+}
+
+/// A change of access to one or more evenly spaced runs of whole pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protection {
+    /// The access that the pages are to have.
+    pub access: Access,
+    /// The address of the first run.
+    pub start: usize,
+    /// The length of each run in bytes.
+    pub len: usize,
+    /// The distance in bytes from the start of one run to the start of the next.
+    pub stride: usize,
+    /// The number of runs.
+    pub count: usize,
+}
+
+impl Protection {
+    /// A change to one run of pages.
+    pub fn of(pages: Range<usize>, access: Access) -> Self {
+        Self { access, start: pages.start, len: pages.len(), stride: 0, count: 1 }
+    }
+
+    /// Makes the change in this process.
+    ///
+    /// # Safety
+    /// The pages must belong to the caller, and no reference may point into those that become inaccessible.
+    pub unsafe fn apply(self) -> io::Result<()> {
+        let flags = MprotectFlags::from_bits_retain(self.access.flags().bits());
+        for run in 0..self.count {
+            // SAFETY: the caller's promise.
+            unsafe { mm::mprotect((self.start + run * self.stride) as _, self.len, flags) }?;
+        }
+        Ok(())
     }
 }
 

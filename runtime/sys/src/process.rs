@@ -1,6 +1,6 @@
 //! What `/proc` says about a process.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::path::PathBuf;
 use std::{fs, io};
 
@@ -48,6 +48,12 @@ pub fn descriptor_folder() -> io::Result<PathBuf> {
 /// The path by which another process can open one of this process's files.
 pub fn descriptor_path(descriptor: RawFd) -> io::Result<PathBuf> {
     Ok(descriptor_folder()?.join(descriptor.to_string()))
+}
+
+/// A file's device and inode numbers. They tell it from another file that the program has opened under
+/// the same descriptor, after closing descriptors that were not its own.
+pub fn file_identity(file: impl AsFd) -> Option<(u64, u64)> {
+    rustix::fs::fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
 /// The path of this process's executable, also after its main thread has ended.
