@@ -19,7 +19,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("simrun-plugin-hsa", "libsimrun_plugin_hsa.so"),
     ("simrun-plugin-sim", "libsimrun_plugin_sim.so"),
     ("simrun-check", "libsimrun_check.so"),
-    ("simrun-device", "simrun-device"),
+    ("simrun-plugin-sim", "simrun-device"),
     ("simrun-libomptarget", "simrun-explain"),
 ];
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use simrun_events::findings::POISON;
-use simrun_sim_channel::PAGE;
+use simrun_sys::PAGE;
 
 /// It lies in an allocation or a variable. No other bit is set without this one.
 pub const LIVE: u8 = 1;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use simrun_sim_channel::PAGE;
+use simrun_sys::PAGE;
 
 use crate::lock;
 use crate::pair::{Pair, read_host};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 
-use simrun_sim_channel::{Access, Mapping, PAGE};
+use simrun_sys::{Access, Mapping, PAGE};
 
 use super::Pair;
 use crate::lock;

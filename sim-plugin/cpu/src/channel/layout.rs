@@ -1,0 +1,297 @@
+//! The layout of a channel's memory.
+
+use std::cell::UnsafeCell;
+use std::fmt::{self, Write};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use simrun_events::findings::Stack;
+use simrun_sys::{Access, Mapping, PAGE, limits, memory_file};
+
+use super::command::LAUNCH_HEAD;
+use super::sync::{self, AtomicU32, AtomicU64, Ordering};
+use super::turn::Turn;
+
+/// The most commands in flight. Further callers wait for a lane.
+pub(crate) const LANES: usize = if cfg!(loom) { 2 } else { 1024 };
+/// The most arguments of a kernel.
+pub const MAX_ARGUMENTS: usize = if cfg!(loom) { NEAR_WORDS } else { 32768 };
+/// The most room for a parcel, which bounds the size of an image. It follows the board in the channel's
+/// file, and is mapped only while it is in use.
+const PARCEL_BYTES: usize = 4 << 30;
+/// The words that fit beside the turn. A launch with up to three arguments is one cache line.
+const NEAR_WORDS: usize = 14;
+/// The value of `Board::wanted` once the channel is closed.
+const NO_MORE_LANES: u32 = u32::MAX;
+
+#[cfg_attr(loom, derive(Default))]
+#[repr(C, align(128))]
+struct Head {
+    turn: Turn,
+    len: AtomicU32,
+    words: [AtomicU64; NEAR_WORDS],
+}
+
+/// Why the server ended, in its own words.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LastWords {
+    /// What happened.
+    pub text: Text,
+    /// The address that a kernel could not reach.
+    pub address: usize,
+    /// Not zero if a kernel crashed. Otherwise the device itself has failed.
+    pub is_crash: usize,
+}
+
+impl LastWords {
+    /// The address when none was involved.
+    pub const NO_ADDRESS: usize = usize::MAX;
+}
+
+/// All zeros is an open channel with no lane in use.
+#[repr(C, align(4096))]
+struct Board {
+    /// The number of lanes that need a thread.
+    wanted: AtomicU32,
+    last_words_taken: AtomicU32,
+    parcel_len: AtomicU64,
+    /// The most bytes that a parcel may have.
+    parcel_room: AtomicU64,
+    last_words: UnsafeCell<LastWords>,
+    last_stack: UnsafeCell<Stack>,
+    heads: [Head; LANES],
+    far_words: [[AtomicU64; LAUNCH_HEAD + MAX_ARGUMENTS - NEAR_WORDS]; LANES],
+}
+
+/// One lane: a turn, and a message of words.
+pub(crate) struct Lane<'a> {
+    head: &'a Head,
+    far_words: &'a [AtomicU64],
+}
+
+impl Lane<'_> {
+    #[inline]
+    pub fn turn(&self) -> &Turn {
+        &self.head.turn
+    }
+
+    #[inline]
+    pub fn write(&self, first: &[u64], second: &[u64]) {
+        self.head.len.store((first.len() + second.len()) as u32, Ordering::Relaxed);
+        let cells = self.head.words.iter().chain(self.far_words);
+        for (cell, word) in cells.zip(first.iter().chain(second)) {
+            // A launch in a loop repeats its arguments, whose cache line can then stay shared.
+            if cell.load(Ordering::Relaxed) != *word {
+                cell.store(*word, Ordering::Relaxed);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn read(&self) -> impl Iterator<Item = u64> {
+        let len = self.head.len.load(Ordering::Relaxed) as usize;
+        let cells = self.head.words.iter().chain(self.far_words);
+        cells.take(len).map(|cell| cell.load(Ordering::Relaxed))
+    }
+}
+
+/// One side's view of a channel.
+pub struct Channel(Mapping);
+
+impl Channel {
+    /// A channel between threads, with no room for a parcel.
+    pub fn local() -> io::Result<Self> {
+        let mapping = Mapping::private(0, size_of::<Board>(), Access::Full)?;
+        #[cfg(loom)]
+        // SAFETY: the mapping is new, and large enough. Loom's atomics cannot start out as zeros.
+        unsafe {
+            let board = mapping.start() as *mut Board;
+            (&raw mut (*board).wanted).write(Default::default());
+            (&raw mut (*board).heads).write(Default::default());
+            (&raw mut (*board).far_words).write(Default::default());
+        }
+        Ok(Self(mapping))
+    }
+
+    /// A channel between processes, and the file that the other one opens.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let room =
+            PARCEL_BYTES.min(limits::file_size().saturating_sub(size_of::<Board>())).max(PAGE);
+        let file = memory_file(c"simrun-channel", size_of::<Board>() + room)?;
+        let channel = Self::open(file.as_fd())?;
+        channel.0.keep_from_children();
+        channel.board().parcel_room.store(room as u64, Ordering::Relaxed);
+        Ok((channel, file))
+    }
+
+    /// The other side of [`Channel::create`].
+    pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
+        // The first page of the parcel's room is there to map the rest by.
+        let len = size_of::<Board>() + PAGE;
+        if (rustix::fs::fstat(file)?.st_size as usize) < len {
+            return Err(io::Error::other("the channel was made by another version of Simrun"));
+        }
+        Mapping::part_of(0, file, 0..len, Access::Full).map(Self)
+    }
+
+    #[inline]
+    fn board(&self) -> &Board {
+        // SAFETY: the mapping is large enough, any bytes are a board, and all of it may be shared.
+        unsafe { &*(self.0.start() as *const Board) }
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self, index: usize) -> Lane<'_> {
+        Lane { head: &self.board().heads[index], far_words: &self.board().far_words[index] }
+    }
+
+    /// Asks the server for threads on the first `count` lanes.
+    #[inline]
+    pub(crate) fn want_lanes(&self, count: u32) {
+        let wanted = &self.board().wanted;
+        if wanted.load(Ordering::Relaxed) < count {
+            wanted.fetch_max(count, Ordering::Relaxed);
+            sync::wake(wanted);
+        }
+    }
+
+    /// Waits until more than `count` lanes are wanted, and says whether the channel is still open.
+    pub(crate) fn wait_for_demand(&self, count: u32) -> bool {
+        let wanted = &self.board().wanted;
+        while wanted.load(Ordering::Relaxed) == count {
+            sync::sleep(wanted, count);
+        }
+        wanted.load(Ordering::Relaxed) != NO_MORE_LANES
+    }
+
+    /// Ends every wait on either side, present and future.
+    pub fn close(&self) {
+        self.board().heads.iter().for_each(|head| head.turn.close());
+        self.want_lanes(NO_MORE_LANES);
+    }
+
+    /// Records why the server is about to end. Only the first call counts, and returns true.
+    pub fn leave_last_words(&self, words: &LastWords) -> bool {
+        let first = self.board().last_words_taken.swap(1, Ordering::AcqRel) == 0;
+        if first {
+            // SAFETY: there is one writer, and the reader waits for this process to end.
+            unsafe { self.board().last_words.get().write(*words) };
+        }
+        first
+    }
+
+    /// What the server's process left, to be read once it has ended.
+    pub fn last_words(&self) -> Option<LastWords> {
+        // SAFETY: any bytes are valid, and the writer is gone.
+        let words = unsafe { self.board().last_words.get().read_volatile() };
+        (!words.text.as_bytes().is_empty()).then_some(words)
+    }
+
+    /// Lets the thread that left the last words add its stack.
+    ///
+    /// # Safety
+    /// [`Channel::leave_last_words`] must have returned true to this thread.
+    pub unsafe fn leave_last_stack(&self, record: impl FnOnce(&mut Stack)) {
+        // SAFETY: there is one writer, and the reader waits for this process to end.
+        record(unsafe { &mut *self.board().last_stack.get() });
+    }
+
+    /// That stack, to be read once the server's process has ended.
+    pub fn last_stack(&self) -> &Stack {
+        // SAFETY: any bytes are valid, and the writer is gone.
+        unsafe { &*self.board().last_stack.get() }
+    }
+
+    /// Maps the first `len` bytes of the parcel's room.
+    fn map_parcel(&self, len: usize) -> io::Result<Mapping> {
+        let room = self.board().parcel_room.load(Ordering::Relaxed) as usize;
+        if len > room {
+            return Err(io::Error::other(format!(
+                "it is larger than the limit of {} MiB",
+                room >> 20
+            )));
+        }
+        self.0.again(self.0.start() + size_of::<Board>(), len.max(1).next_multiple_of(PAGE))
+    }
+
+    /// Replaces the parcel by these parts, one after the other.
+    ///
+    /// # Safety
+    /// The caller must have the parcel to itself: the server while it handles `Command::Parcel`, and
+    /// otherwise one client thread.
+    pub unsafe fn write_parcel(&self, parts: &[&[u8]]) -> io::Result<()> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let old_len = self.board().parcel_len.load(Ordering::Relaxed) as usize;
+        let room = self.map_parcel(len.max(old_len))?;
+        self.board().parcel_len.store(len as u64, Ordering::Relaxed);
+        let unused = room.start() + len.next_multiple_of(PAGE)..room.range().end;
+        let mut at = room.start() as *mut u8;
+        // SAFETY: all of it lies in the room, which is the caller's.
+        unsafe {
+            if !unused.is_empty() {
+                room.discard(unused);
+            }
+            for part in parts {
+                at.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                at = at.add(part.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// The parcel.
+    ///
+    /// # Safety
+    /// As for [`Channel::write_parcel`], for as long as the result is used.
+    pub unsafe fn parcel(&self) -> io::Result<Parcel> {
+        let len = self.board().parcel_len.load(Ordering::Relaxed) as usize;
+        Ok(Parcel { room: self.map_parcel(len)?, len })
+    }
+}
+
+/// The bytes of a parcel.
+pub struct Parcel {
+    room: Mapping,
+    len: usize,
+}
+
+impl std::ops::Deref for Parcel {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the room is mapped, and `Channel::parcel`'s caller has it to itself.
+        unsafe { std::slice::from_raw_parts(self.room.start() as *const u8, self.len) }
+    }
+}
+
+/// A short text in a fixed buffer. What does not fit is left out.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Text {
+    len: usize,
+    bytes: [u8; 1024],
+}
+
+impl Text {
+    /// Formats a text.
+    pub fn new(arguments: fmt::Arguments<'_>) -> Self {
+        let mut text = Self { len: 0, bytes: [0; _] };
+        let _ = text.write_fmt(arguments);
+        text
+    }
+
+    /// The text's bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.bytes.get(..self.len).unwrap_or_default()
+    }
+}
+
+impl Write for Text {
+    fn write_str(&mut self, piece: &str) -> fmt::Result {
+        let room = self.bytes.get_mut(self.len..self.len + piece.len()).ok_or(fmt::Error)?;
+        room.copy_from_slice(piece.as_bytes());
+        self.len += piece.len();
+        Ok(())
+    }
+}

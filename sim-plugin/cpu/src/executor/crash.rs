@@ -1,0 +1,171 @@
+//! How device code can end badly, and the signals that tell of it.
+
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::sync::OnceLock;
+
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
+use simrun_events::findings::Stack;
+use simrun_sys::stdio::try_flush_output;
+
+use super::stack::{self, Position};
+
+/// The signals that code raises against itself.
+pub const SIGNALS: [c_int; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT];
+
+/// What device code did. It displays as the end of a sentence that begins "the kernel".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// It touched an address that it cannot reach.
+    Access {
+        /// `SIGSEGV` or `SIGBUS`.
+        signal: c_int,
+        /// What it tried: "read", "wrote to" or "jumped to".
+        verb: &'static str,
+        /// The address.
+        address: usize,
+    },
+    /// It ran out of stack.
+    StackOverflow,
+    /// It raised a signal that comes with no address.
+    Signal(c_int),
+    /// It called `exit`.
+    Exit(c_int),
+    /// It called a routine of the offload runtime.
+    HostOnlyRoutine,
+}
+
+impl Cause {
+    /// The verb of a call or jump to an address.
+    pub const JUMP: &str = "jumped to";
+    /// All verbs of an access.
+    pub const VERBS: [&str; 3] = ["read", "wrote to", Self::JUMP];
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Access { signal, verb, address } => {
+                let name = if signal == SIGBUS { "SIGBUS" } else { "SIGSEGV" };
+                write!(f, "crashed with {name}: it {verb} address {address:#x}")
+            }
+            Self::StackOverflow => {
+                write!(f, "crashed with SIGSEGV: it overflowed its stack of {} MiB", stack::stack_bytes() >> 20)
+            }
+            Self::Signal(signal) => f.write_str(match signal {
+                SIGSEGV => "crashed with SIGSEGV: it used a pointer that is misaligned or no address at all, such as one read from uninitialised memory",
+                SIGBUS => "crashed with SIGBUS: it used an invalid pointer",
+                SIGFPE => "crashed with SIGFPE: an arithmetic error, such as an integer division by zero",
+                SIGILL => "crashed with SIGILL: an illegal instruction or a trap",
+                SIGTRAP => "crashed with SIGTRAP: a breakpoint",
+                _ => "aborted with SIGABRT: a failed assertion, an uncaught exception or a call of abort",
+            }),
+            Self::Exit(status) => write!(f, "called exit({status})"),
+            Self::HostOnlyRoutine => f.write_str(
+                "called a routine of the offload runtime, such as omp_target_alloc, that only the host may call",
+            ),
+        }
+    }
+}
+
+/// A signal, as its handler sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// What it would mean in device code.
+    pub cause: Cause,
+    /// The instruction that raised it.
+    pub instruction: usize,
+    stack_pointer: usize,
+    /// Whether the thread was running device code on the stack for that. Team threads have their own.
+    pub on_kernel_stack: bool,
+}
+
+impl Fault {
+    /// Reads a handler's arguments.
+    pub fn new(info: &siginfo_t, context: &ucontext_t) -> Self {
+        const WRITE: usize = 2;
+        let [instruction, stack_pointer, error] = [libc::REG_RIP, libc::REG_RSP, libc::REG_ERR]
+            .map(|register| context.uc_mcontext.gregs[register as usize] as usize);
+        let signal = info.si_signo;
+        let has_address =
+            [SIGSEGV, SIGBUS].contains(&signal) && (1..libc::SI_KERNEL).contains(&info.si_code);
+        // SAFETY: the field is a plain word, whatever the signal.
+        let address = unsafe { info.si_addr() }.addr();
+        let cause = match stack::position(address) {
+            _ if !has_address => Cause::Signal(signal),
+            Position::Guard => Cause::StackOverflow,
+            _ if address == instruction => Cause::Access { signal, verb: Cause::JUMP, address },
+            _ if error & WRITE != 0 => Cause::Access { signal, verb: "wrote to", address },
+            _ => Cause::Access { signal, verb: "read", address },
+        };
+        let on_kernel_stack = stack::position(stack_pointer) != Position::Elsewhere;
+        Self { cause, instruction, stack_pointer, on_kernel_stack }
+    }
+}
+
+/// Records the calling thread's stack: from the instruction of `fault`, if it is handling one.
+pub fn record_stack(fault: Option<&Fault>, trace: &mut Stack) {
+    match fault {
+        None => trace.unwind(None),
+        // There is no code at the instruction to unwind from, but a call has just left its mark.
+        Some(&Fault { cause: Cause::Access { verb: Cause::JUMP, .. }, stack_pointer, .. }) => {
+            // SAFETY: the top of the thread's stack is readable.
+            trace.push(unsafe { (stack_pointer as *const usize).read() }.wrapping_sub(1));
+        }
+        Some(fault) => {
+            trace.push(fault.instruction);
+            trace.unwind(Some(fault.instruction));
+        }
+    }
+}
+
+/// A signal handler.
+pub type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+/// The present action for a signal.
+pub fn action(signal: c_int) -> libc::sigaction {
+    // SAFETY: this only asks, and all zeros is a valid action.
+    unsafe {
+        let mut action = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action
+    }
+}
+
+/// Installs `handler`, to run on the signal stack. The signal mask and `SA_NODEFER` stay as they are.
+///
+/// # Safety
+/// The handler must be fit to run as one.
+pub unsafe fn catch(signal: c_int, handler: Handler) {
+    let mut action = action(signal);
+    action.sa_sigaction = handler as usize;
+    action.sa_flags = action.sa_flags & libc::SA_NODEFER | libc::SA_SIGINFO | libc::SA_ONSTACK;
+    // SAFETY: the caller's promise.
+    unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
+}
+
+static REPORTER: OnceLock<fn(Cause, Option<&Fault>)> = OnceLock::new();
+
+/// Sets who is told when device code ends this process. Only the first call counts.
+pub fn set_reporter(reporter: fn(Cause, Option<&Fault>)) {
+    REPORTER.get_or_init(|| reporter);
+}
+
+/// Reports a cause and ends this process, without running exit handlers.
+pub fn end(cause: Cause, fault: Option<&Fault>) -> ! {
+    try_flush_output();
+    if let Some(report) = REPORTER.get() {
+        report(cause, fault);
+    }
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::_exit(1) }
+}
+
+/// Ends this process with an error that is no fault of the device code. A signal handler may call it.
+pub(crate) fn stop(error: fmt::Arguments<'_>) -> ! {
+    static IS_SAID: std::sync::Once = std::sync::Once::new();
+    try_flush_output();
+    IS_SAID.call_once(|| eprintln!("simrun: error: {error}"));
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::_exit(1) }
+}

@@ -1,0 +1,151 @@
+//! One allocation, and the canaries on either side of it.
+
+use std::fmt;
+use std::ops::Range;
+
+use simrun_events::findings::POISON;
+use simrun_plugin_api::Allocation;
+
+use super::space::Space;
+
+/// The most bytes on each side of an allocation that are checked when it is freed.
+pub const CANARY_BYTES: usize = 64;
+/// How much of each end of an allocation is poisoned. Poison takes real memory.
+const POISONED_END: usize = 128 << 20;
+
+/// An allocation, present or past.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub start: usize,
+    pub size: usize,
+    /// Where the room before it begins.
+    pub(super) floor: usize,
+    /// Where the room after it ends.
+    pub(super) limit: usize,
+    pub live: bool,
+}
+
+/// A write to a canary.
+#[derive(Clone, Copy, Debug)]
+pub struct Damage {
+    pub block: Block,
+    is_before: bool,
+}
+
+impl Block {
+    /// The place in `room` for a request that is as near to `end` as its alignment allows.
+    #[inline]
+    pub(super) fn ending_at(end: usize, room: Range<usize>, request: &Allocation) -> Self {
+        let start = ((end - request.size - request.offset) & !(request.align - 1)) + request.offset;
+        Self { start, size: request.size, floor: room.start, limit: room.end, live: true }
+    }
+
+    #[inline]
+    pub fn holds(&self, address: usize, len: usize) -> bool {
+        let offset = address.wrapping_sub(self.start);
+        self.live && offset < self.size && len <= self.size - offset
+    }
+
+    pub fn was_freed_at(&self, address: usize) -> bool {
+        !self.live && address.wrapping_sub(self.start) < self.size
+    }
+
+    /// How far an address lies outside it.
+    pub(super) fn distance(&self, address: usize) -> usize {
+        self.start.saturating_sub(address).max((address + 1).saturating_sub(self.start + self.size))
+    }
+
+    /// The start in the program's view and the length of each canary, up to `reach` bytes of it.
+    #[inline(always)]
+    fn canaries(&self, space: &Space, reach: usize) -> [(*mut u8, usize); 2] {
+        let before = reach.min(self.start - self.floor);
+        let (start, after) =
+            (space.view(self.start), reach.min(self.limit - self.start - self.size));
+        [(start.wrapping_sub(before), before), (start.wrapping_add(self.size), after)]
+    }
+
+    /// Writes its canaries, and poisons its own bytes too unless they are `spared`.
+    ///
+    /// # Safety
+    /// The block must be one of `space`, and its bytes, unless spared, in nobody's use.
+    #[inline(always)]
+    pub(super) unsafe fn poison(&self, space: &Space, spared: bool) {
+        let (start, size) = (space.view(self.start), self.size);
+        // SAFETY: the block and its canaries are mapped.
+        unsafe {
+            for (start, len) in self.canaries(space, CANARY_BYTES) {
+                match len {
+                    0 => {}
+                    // A known length needs no call.
+                    CANARY_BYTES => start.write_bytes(POISON, CANARY_BYTES),
+                    _ => start.write_bytes(POISON, len),
+                }
+            }
+            match size {
+                _ if spared => {}
+                _ if size <= 2 * POISONED_END => start.write_bytes(POISON, size),
+                _ => {
+                    start.write_bytes(POISON, POISONED_END);
+                    start.add(size - POISONED_END).write_bytes(POISON, POISONED_END);
+                }
+            }
+        }
+    }
+
+    /// Whether up to `reach` bytes of each canary are as they were.
+    ///
+    /// # Safety
+    /// The block must be one of `space`, and not yet free for reuse.
+    #[inline(always)]
+    pub(super) unsafe fn is_intact(&self, space: &Space, reach: usize) -> bool {
+        let [before, after] = self.canaries(space, reach);
+        // SAFETY: the canaries are mapped.
+        unsafe { is_poison(before, reach) && is_poison(after, reach) }
+    }
+
+    /// Looks at up to `reach` bytes of each canary, and mends them so that damage is told once.
+    ///
+    /// # Safety
+    /// As for `is_intact`.
+    pub(super) unsafe fn inspect(&self, space: &Space, reach: usize) -> Option<Damage> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_intact(space, reach) {
+                return None;
+            }
+            let is_before = !is_poison(self.canaries(space, reach)[0], reach);
+            self.poison(space, true);
+            Some(Damage { block: *self, is_before })
+        }
+    }
+}
+
+/// `usual` is the likeliest length, for which the loop is unrolled.
+///
+/// # Safety
+/// The bytes must be mapped.
+#[inline(always)]
+unsafe fn is_poison((start, len): (*mut u8, usize), usual: usize) -> bool {
+    // Not `memcmp`: its masked loads are very slow next to a closed page.
+    let check = |len| {
+        // SAFETY: the caller's promise.
+        let (words, rest) = unsafe { std::slice::from_raw_parts(start, len) }.as_chunks::<8>();
+        let changes = |word: &[u8; 8]| u64::from_ne_bytes(*word) ^ u64::from_ne_bytes([POISON; 8]);
+        words.iter().fold(0, |all, word| all | changes(word)) == 0
+            && rest.iter().all(|it| *it == POISON)
+    };
+    len == 0 || if len == usual { check(usual) } else { check(len) }
+}
+
+impl Damage {
+    pub fn side(&self) -> &'static str {
+        if self.is_before { "before the start" } else { "past the end" }
+    }
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Block { start, size, .. } = self.block;
+        write!(f, "a kernel wrote {} of the {size} bytes at {start:#x}", self.side())
+    }
+}

@@ -1,0 +1,269 @@
+//! Allocations that end at a guard, start out poisoned and are reused late.
+//!
+//! All bookkeeping is in the program's own memory, where no kernel in a device process can damage it.
+
+mod block;
+mod large;
+mod small;
+mod space;
+
+use std::sync::Mutex;
+
+use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, MemoryKind, Order, Result};
+use simrun_sys::{PAGE, limits, lock};
+
+use block::CANARY_BYTES;
+pub use block::{Block, Damage};
+use large::{GUARD_BYTES, Large};
+pub use small::GUARDS;
+use small::{Slot, Small, Stocks};
+pub use space::{Layout, RESERVE, Space};
+
+/// How much of a canary is checked after each kernel. A loop that runs over starts there.
+const NEAREST_BYTES: usize = 8;
+
+/// Under one lock, because each atomic operation shows in the cost of a small allocation.
+struct Ledger {
+    in_use: usize,
+    stocks: Stocks,
+}
+
+/// The most bytes that a heap hands out at a time.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub bytes: usize,
+    /// Whether the user chose it, so that running out is a fault that was asked for.
+    pub is_chosen: bool,
+}
+
+pub struct Heap {
+    space: Space,
+    capacity: Capacity,
+    ledger: Mutex<Ledger>,
+    small: Small,
+    large: Mutex<Large>,
+}
+
+#[inline]
+fn is_sound(&Allocation { size, align, offset, .. }: &Allocation) -> bool {
+    size > 0 && offset < align && align <= Allocation::MAX_ALIGN && align & (align - 1) == 0
+}
+
+#[cold]
+fn no_addresses() -> Error {
+    let is_limited = limits::address_space().is_some() || limits::file_size() < 1 << 40;
+    let cause = match is_limited {
+        true => {
+            "the limit on address space (ulimit -v) or on file size (ulimit -f) leaves no room for it"
+        }
+        false => "the device's memory is too fragmented for it",
+    };
+    Error::new(ErrorKind::OutOfMemory, cause)
+}
+
+impl Heap {
+    /// A heap in which up to `guards` small allocations at a time have a guard page.
+    pub fn new(space: Space, capacity: Capacity, guards: usize) -> Self {
+        let [small, large] = space.areas();
+        space.prefer_huge_pages(large.clone());
+        let (small, large) = (Small::new(small), Large::new(large).into());
+        let ledger = Ledger { in_use: 0, stocks: Stocks::new(guards) }.into();
+        Self { space, capacity, ledger, small, large }
+    }
+
+    #[inline]
+    pub fn space(&self) -> &Space {
+        &self.space
+    }
+
+    /// `is_overwritten` spares the poison, which nobody would see.
+    pub fn allocate(&self, request: &Allocation, is_overwritten: bool) -> Result<usize> {
+        let Allocation { size, align, offset, .. } = *request;
+        if !is_sound(request) {
+            let cause =
+                format!("cannot allocate {size} bytes at offset {offset} from alignment {align}");
+            return Err(Error::new(ErrorKind::InvalidArgument, cause));
+        }
+        let mut ledger = lock(&self.ledger);
+        let in_use = ledger.in_use;
+        if size > self.capacity.bytes - in_use {
+            let Capacity { bytes, is_chosen } = self.capacity;
+            let cause = format!(
+                "out of memory: asked for {size} bytes, with {in_use} of {bytes} bytes in use"
+            );
+            let remark = if is_chosen { "" } else { ", which is all that this machine has" };
+            return Err(Error {
+                is_injected: is_chosen,
+                ..Error::new(ErrorKind::OutOfMemory, cause + remark)
+            });
+        }
+        let small = self.small.allocate(&self.space, &mut ledger.stocks, request);
+        ledger.in_use += size;
+        drop(ledger);
+        let large = || {
+            let placed = lock(&self.large).allocate(&self.space, request);
+            placed
+                .and_then(|block| block.ok_or_else(no_addresses))
+                .inspect_err(|_| lock(&self.ledger).in_use -= size)
+        };
+        let block = small.map_or_else(large, Ok)?;
+        // SAFETY: nobody else has the block yet.
+        unsafe { block.poison(&self.space, is_overwritten) };
+        Ok(block.start)
+    }
+
+    /// Frees the allocation that starts at `address`, or returns `None` if none does.
+    pub fn free(&self, address: usize) -> Option<std::result::Result<(), Damage>> {
+        let mut damage = None;
+        // SAFETY: the block is not yet free for reuse.
+        let mut inspect = |it: &Block| damage = unsafe { it.inspect(&self.space, CANARY_BYTES) };
+        if self.small.addresses().contains(&address) {
+            let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+            let (slot, block) = self.small_starting_at(address)?;
+            inspect(&block);
+            stocks.free(&self.space, slot);
+            *in_use -= block.size;
+        } else {
+            let size = lock(&self.large).free(&self.space, address, &mut inspect)?;
+            lock(&self.ledger).in_use -= size;
+        }
+        Some(damage.map_or(Ok(()), Err))
+    }
+
+    /// Meets orders for device memory until one cannot be met, and returns their number.
+    #[inline]
+    pub fn allocate_many(&self, orders: &mut [Order]) -> usize {
+        let mut done = self.allocate_small(orders);
+        while let Some(order) =
+            orders.get_mut(done).filter(|it| it.request.kind == MemoryKind::Device)
+            && let Ok(address) = self.allocate(&order.request, order.is_overwritten)
+        {
+            order.address = DeviceAddr(address);
+            done += 1;
+        }
+        done
+    }
+
+    /// The same under one lock, for as long as the orders are small.
+    #[inline]
+    fn allocate_small(&self, orders: &mut [Order]) -> usize {
+        let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+        for (done, Order { request, is_overwritten, address }) in orders.iter_mut().enumerate() {
+            let fits =
+                request.kind == MemoryKind::Device && request.size <= self.capacity.bytes - *in_use;
+            if !(fits && is_sound(request)) {
+                return done;
+            }
+            let Some(block) = self.small.allocate(&self.space, stocks, request) else {
+                return done;
+            };
+            *in_use += block.size;
+            // SAFETY: nobody else has the block yet.
+            unsafe { block.poison(&self.space, *is_overwritten) };
+            *address = DeviceAddr(block.start);
+        }
+        orders.len()
+    }
+
+    /// Frees allocations for as long as they are small and undamaged, and returns their number.
+    #[inline]
+    pub fn free_many(&self, addresses: &[DeviceAddr]) -> usize {
+        let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+        for (done, address) in addresses.iter().enumerate() {
+            let Some((slot, block)) = self.small_starting_at(address.0) else { return done };
+            // SAFETY: the block is live.
+            if !unsafe { block.is_intact(&self.space, CANARY_BYTES) } {
+                return done;
+            }
+            stocks.free(&self.space, slot);
+            *in_use -= block.size;
+        }
+        addresses.len()
+    }
+
+    /// Closes the freed allocations that a kernel's arguments point into, so that their use faults.
+    #[inline]
+    pub fn close_freed(&self, arguments: &[u64]) {
+        for slot in arguments.iter().filter_map(|it| self.small.slot_at(*it as usize)) {
+            slot.mark_passed();
+            if slot.can_close() {
+                lock(&self.ledger).stocks.close_if_freed(&self.space, slot);
+            }
+        }
+    }
+
+    /// Checks the allocations that a kernel's arguments point into, so that it gets the blame.
+    #[inline]
+    pub fn damage_near(&self, arguments: &[u64]) -> Option<Damage> {
+        for address in arguments.iter().map(|argument| *argument as usize) {
+            // SAFETY: what a kernel's argument points into stays allocated until its launch returns.
+            let is_intact = |block: Block| unsafe { block.is_intact(&self.space, NEAREST_BYTES) };
+            if self.holding(address, 1, is_intact) == Some(false) {
+                // SAFETY: likewise.
+                return unsafe { self.block_at(address)?.inspect(&self.space, NEAREST_BYTES) };
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn small_starting_at(&self, address: usize) -> Option<(Slot<'_>, Block)> {
+        let slot = self.small.slot_at(address)?;
+        Some((slot, slot.live_block().filter(|block| block.start == address)?))
+    }
+
+    /// Shows `look` the live allocation that holds `len` bytes at `address`.
+    #[inline(always)]
+    pub fn holding<T>(&self, address: usize, len: usize, look: impl Fn(Block) -> T) -> Option<T> {
+        // Each arm has its own copy of `look`, so that a small block can stay in registers.
+        match self.small.slot_at(address) {
+            Some(slot) => slot.live_block().filter(|it| it.holds(address, len)).map(look),
+            None if self.space.addresses().contains(&address) => {
+                self.large_block_at(address).filter(|it| it.holds(address, len)).map(look)
+            }
+            None => None,
+        }
+    }
+
+    /// The allocation that an address most likely belongs with: a guard lies between two.
+    pub fn block_near(&self, address: usize) -> Option<Block> {
+        let here = self.block_at(address);
+        let guard = if self.small.addresses().contains(&address) { PAGE } else { GUARD_BYTES };
+        let next = self.block_at(address + guard).filter(|block| block.live);
+        let is_inside = |block: &Block| block.distance(address) == 0;
+        let by_likelihood =
+            |block: &Block| (!is_inside(block), !block.live, block.distance(address));
+        here.into_iter().chain(next).min_by_key(by_likelihood)
+    }
+
+    /// Whether an address that has no block may have had one.
+    pub fn was_used(&self, address: usize) -> bool {
+        lock(&self.large).has_passed(address)
+    }
+
+    /// The allocation in whose slot or guard an address lies.
+    fn block_at(&self, address: usize) -> Option<Block> {
+        if self.small.addresses().contains(&address) {
+            self.small.slot_at(address)?.block()
+        } else if self.space.addresses().contains(&address) {
+            self.large_block_at(address)
+        } else {
+            None
+        }
+    }
+
+    #[inline(never)]
+    fn large_block_at(&self, address: usize) -> Option<Block> {
+        lock(&self.large).block_at(address)
+    }
+
+    /// Sets aside pages of zeros that count as no allocation, and are closed to kernels.
+    pub fn reserve(&self, len: usize) -> Option<usize> {
+        lock(&self.large).reserve(&self.space, len)
+    }
+
+    /// Gives back what [`Heap::reserve`] returned.
+    pub fn release(&self, address: usize) {
+        lock(&self.large).evict(&self.space, address);
+    }
+}

@@ -1,0 +1,416 @@
+//! Allocations of up to 1 MiB, in slabs of equal slots.
+//!
+//! A guarded slot is followed by a closed page. Each guard splits a mapping, and the system limits
+//! those, so there is a budget; beyond it, slots are packed and end in a canary alone.
+//!
+//! Finding the slot of an address, and the record of what it holds, takes arithmetic and no lock.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+
+use simrun_plugin_api::Allocation;
+use simrun_sys::{Access, PAGE, Protection};
+
+use super::block::Block;
+use super::space::{SLAB_BYTES, Space};
+
+/// The usual budget of guard pages. Half are for the smallest slots.
+pub const GUARDS: usize = 4096;
+
+const MAX_BYTES: usize = 1 << 20;
+const GUARDED_CLASSES: usize = (MAX_BYTES / PAGE).ilog2() as usize + 1;
+const SMALLEST_PACKED: usize = 32;
+const PACKED_CLASSES: usize = (2 * MAX_BYTES / SMALLEST_PACKED).ilog2() as usize + 1;
+/// The least canary in a packed slot.
+const PACKED_GAP: usize = 16;
+/// The fewest and most guard pages that are closed in one go. It doubles, so few are closed in vain.
+const GUARD_BATCH: (usize, usize) = (2, 64);
+/// A freed slot waits until this many others, or this many bytes of them, have been freed.
+const QUARANTINE: (usize, usize) = (64, 2 << 20);
+/// Closing and reopening take system calls, so a freed slot is closed only when an argument points
+/// into it. Of those that kernels reach only through other memory, this many are closed at once.
+const CLOSED_WHEN_FREED: usize = 64;
+
+/// The guarded classes, and then the packed.
+fn classes() -> impl Iterator<Item = Class> {
+    let guarded = (0..GUARDED_CLASSES).map(|step| (PAGE << step, PAGE));
+    let packed = (0..PACKED_CLASSES).map(|step| (SMALLEST_PACKED << step, 0));
+    let shapes = guarded.chain(packed).enumerate();
+    shapes.map(|(index, (room, guard))| Class { index, stride: room + guard, room })
+}
+
+/// The slots of one class that hold nothing.
+struct Stock {
+    class: Class,
+    /// Freed slots, the oldest first, and how many of them must wait.
+    freed: VecDeque<usize>,
+    quarantine: usize,
+    /// The slots of the newest slab that were never used.
+    fresh: Range<usize>,
+    /// Where the slots begin whose guards are not closed yet.
+    guarded_end: usize,
+    /// How many more slots the class may have.
+    budget: usize,
+}
+
+/// All that changes in [`Small`] but its records, which change only with this in hand.
+pub struct Stocks {
+    by_class: Vec<Stock>,
+    slabs_used: usize,
+    closings_left: usize,
+}
+
+impl Stocks {
+    pub fn new(guards: usize) -> Self {
+        let stock = |class: Class| Stock {
+            class,
+            freed: VecDeque::new(),
+            quarantine: (QUARANTINE.1 / class.room).min(QUARANTINE.0),
+            fresh: 0..0,
+            guarded_end: 0,
+            budget: match class.index {
+                0 => guards / 2,
+                1..GUARDED_CLASSES => guards / 2 / (GUARDED_CLASSES - 1),
+                _ => usize::MAX,
+            },
+        };
+        Self {
+            by_class: classes().map(stock).collect(),
+            slabs_used: 0,
+            closings_left: CLOSED_WHEN_FREED,
+        }
+    }
+}
+
+pub struct Small {
+    addresses: Range<usize>,
+    slabs: Slabs,
+}
+
+impl Small {
+    pub fn new(addresses: Range<usize>) -> Self {
+        Self { slabs: Slabs::new(addresses.len() / SLAB_BYTES), addresses }
+    }
+
+    #[inline]
+    pub fn addresses(&self) -> &Range<usize> {
+        &self.addresses
+    }
+
+    /// The slot in which an address lies.
+    #[inline(always)]
+    pub fn slot_at(&self, address: usize) -> Option<Slot<'_>> {
+        let index = address.wrapping_sub(self.addresses.start) / SLAB_BYTES;
+        self.slabs.get(index)?.slot_at(address)
+    }
+
+    /// Returns `None` if the request is too large, or no slot can be had.
+    #[inline(always)]
+    pub fn allocate(
+        &self,
+        space: &Space,
+        stocks: &mut Stocks,
+        request: &Allocation,
+    ) -> Option<Block> {
+        let need = request.size + request.align - 1;
+        if need > MAX_BYTES {
+            return None;
+        }
+        let doublings = |need: usize, least: usize| ((need - 1) / least * 2 + 1).ilog2() as usize;
+        let (start, gap) = match self.take_slot(space, stocks, doublings(need, PAGE)) {
+            Some(start) => (start, 0),
+            None => {
+                let packed = GUARDED_CLASSES + doublings(need + PACKED_GAP, SMALLEST_PACKED);
+                (self.take_slot(space, stocks, packed)?, PACKED_GAP)
+            }
+        };
+        let slot = self.slot_at(start)?;
+        if slot.is_closed() && !reopen(space, stocks, slot) {
+            return None;
+        }
+        let limit = start + slot.class.room;
+        let block = Block::ending_at(limit - gap, start..limit, request);
+        slot.fill(&block);
+        Some(block)
+    }
+
+    #[inline(always)]
+    fn take_slot(&self, space: &Space, stocks: &mut Stocks, class: usize) -> Option<usize> {
+        let stock = &mut stocks.by_class[class];
+        if stock.freed.len() > stock.quarantine {
+            stock.freed.pop_front()
+        } else if stock.budget > 0 {
+            self.take_fresh(space, stock, &mut stocks.slabs_used)
+        } else {
+            None
+        }
+    }
+
+    #[inline(never)]
+    fn take_fresh(
+        &self,
+        space: &Space,
+        stock: &mut Stock,
+        slabs_used: &mut usize,
+    ) -> Option<usize> {
+        let Class { stride, room, .. } = stock.class;
+        if stock.fresh.is_empty() {
+            if *slabs_used == self.slabs.len() {
+                return None;
+            }
+            let start = self.addresses.start + *slabs_used * SLAB_BYTES;
+            space.map(start..start + SLAB_BYTES).ok()?;
+            // SAFETY: the slab is new.
+            unsafe { space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full)) }
+                .ok()?;
+            self.slabs.set(*slabs_used, Slab::new(start, stock.class));
+            *slabs_used += 1;
+            (stock.fresh, stock.guarded_end) = (start..start + SLAB_BYTES / stride * stride, start);
+        }
+        let slot = stock.fresh.start;
+        if stock.class.is_guarded() && slot == stock.guarded_end {
+            let used = (slot - self.addresses.start) % SLAB_BYTES / stride;
+            let count = used
+                .clamp(GUARD_BATCH.0, GUARD_BATCH.1)
+                .min(stock.fresh.len() / stride)
+                .min(stock.budget);
+            let guards =
+                Protection { access: Access::None, start: slot + room, len: PAGE, stride, count };
+            // SAFETY: no allocation lies on a guard page. If the system has no mappings left, these
+            // slots do without.
+            let _ = unsafe { space.protect(guards) };
+            stock.guarded_end += count * stride;
+        }
+        stock.fresh.start += stride;
+        stock.budget -= 1;
+        Some(slot)
+    }
+}
+
+impl Stocks {
+    /// Takes back a slot that holds a live block.
+    #[inline(always)]
+    pub fn free(&mut self, space: &Space, slot: Slot<'_>) {
+        slot.empty();
+        self.by_class[slot.class.index].freed.push_back(slot.start);
+        if self.closings_left > 0 && !slot.was_passed() {
+            self.closings_left -= 1;
+            self.close_if_freed(space, slot);
+        }
+    }
+
+    /// Closes a slot if it can be. With the stocks in hand, nobody takes it meanwhile.
+    #[cold]
+    pub fn close_if_freed(&mut self, space: &Space, slot: Slot<'_>) {
+        if slot.can_close() {
+            slot.mark_closed();
+            // SAFETY: the slot is free. If it stays open, a stale pointer merely goes unnoticed.
+            let _ = unsafe { space.protect(slot.protection(Access::None)) };
+        }
+    }
+}
+
+/// Opens a slot that has just been taken, or else gives it back.
+#[cold]
+fn reopen(space: &Space, stocks: &mut Stocks, slot: Slot<'_>) -> bool {
+    // SAFETY: the slot is the caller's.
+    let is_open = unsafe { space.protect(slot.protection(Access::Full)) }.is_ok();
+    if !is_open {
+        stocks.by_class[slot.class.index].freed.push_back(slot.start);
+    }
+    is_open
+}
+
+/// A slot's record: zero until it is first used, then this bit, its block's offset and its size.
+const LIVE: u64 = 1 << 63;
+/// In the record of a freed slot whose pages are closed.
+const CLOSED: u64 = 1 << 62;
+/// Enough for the product of an offset and a stride's reciprocal to give their exact quotient.
+const RECIPROCAL_BITS: u32 = 44;
+
+/// The shape of a slab's slots.
+#[derive(Clone, Copy)]
+pub struct Class {
+    pub index: usize,
+    pub stride: usize,
+    /// The bytes of a slot that are not its guard page.
+    pub room: usize,
+}
+
+impl Class {
+    pub fn is_guarded(&self) -> bool {
+        self.stride > self.room
+    }
+}
+
+/// The slabs of a heap, by their order in its address space. Their places take no memory until
+/// they are filled, which shows in the start-up time of a short program.
+pub struct Slabs(Box<[AtomicPtr<Slab>]>);
+
+impl Slabs {
+    pub fn new(count: usize) -> Self {
+        // SAFETY: all zeros is a null pointer.
+        Self(unsafe { Box::new_zeroed_slice(count).assume_init() })
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Option<&Slab> {
+        // SAFETY: a slab stays until `self` is dropped.
+        unsafe { self.0.get(index)?.load(Ordering::Acquire).as_ref() }
+    }
+
+    /// Fills an empty place.
+    pub fn set(&self, index: usize, slab: Slab) {
+        self.0[index].store(Box::into_raw(Box::new(slab)), Ordering::Release);
+    }
+}
+
+impl Drop for Slabs {
+    fn drop(&mut self) {
+        for slab in self.0.iter_mut().map(|place| *place.get_mut()).filter(|it| !it.is_null()) {
+            // SAFETY: `set` gave up this box.
+            drop(unsafe { Box::from_raw(slab) });
+        }
+    }
+}
+
+pub struct Slab {
+    start: usize,
+    class: Class,
+    reciprocal: usize,
+    records: Box<[Record]>,
+}
+
+/// All zeros is an unused slot.
+struct Record {
+    /// It changes only under the heap's lock.
+    word: AtomicU64,
+    /// Whether a kernel's argument has pointed into the block.
+    passed: AtomicBool,
+}
+
+impl Slab {
+    /// The record of the slab at `start`, which takes memory only as its slots are used.
+    pub fn new(start: usize, class: Class) -> Self {
+        // SAFETY: all zeros is a record.
+        let records = unsafe { Box::new_zeroed_slice(SLAB_BYTES / class.stride).assume_init() };
+        Self { start, class, reciprocal: reciprocal(class.stride), records }
+    }
+
+    /// The slot in which an address of this slab lies.
+    #[inline(always)]
+    pub fn slot_at(&self, address: usize) -> Option<Slot<'_>> {
+        let index = ((address - self.start) * self.reciprocal) >> RECIPROCAL_BITS;
+        let (start, record) = (self.start + index * self.class.stride, self.records.get(index)?);
+        Some(Slot { start, class: &self.class, record })
+    }
+}
+
+fn reciprocal(stride: usize) -> usize {
+    (1usize << RECIPROCAL_BITS).div_ceil(stride)
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot<'a> {
+    pub start: usize,
+    pub class: &'a Class,
+    record: &'a Record,
+}
+
+impl Slot<'_> {
+    #[inline(always)]
+    fn word(self) -> u64 {
+        self.record.word.load(Ordering::Acquire)
+    }
+
+    /// The block that it holds, or held last.
+    #[inline(always)]
+    pub fn block(self) -> Option<Block> {
+        Some(self.word()).filter(|word| *word != 0).map(|word| self.decode(word))
+    }
+
+    #[inline(always)]
+    pub fn live_block(self) -> Option<Block> {
+        Some(self.word()).filter(|word| word & LIVE != 0).map(|word| self.decode(word))
+    }
+
+    #[inline(always)]
+    fn decode(self, word: u64) -> Block {
+        Block {
+            start: self.start + ((word & !(LIVE | CLOSED)) >> 32) as usize,
+            size: word as u32 as usize,
+            floor: self.start,
+            limit: self.start + self.class.room,
+            live: word & LIVE != 0,
+        }
+    }
+
+    #[inline]
+    pub fn fill(self, block: &Block) {
+        let offset = (block.start - self.start) as u64;
+        self.record.passed.store(false, Ordering::Relaxed);
+        self.record.word.store(LIVE | offset << 32 | block.size as u64, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn empty(self) {
+        self.record.word.store(self.word() & !LIVE, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn mark_passed(self) {
+        // Threads that launch on the same data would otherwise fight for the cache line.
+        if !self.was_passed() {
+            self.record.passed.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn was_passed(self) -> bool {
+        self.record.passed.load(Ordering::Relaxed)
+    }
+
+    /// Whether it is freed and has pages of its own, still open.
+    #[inline]
+    pub fn can_close(self) -> bool {
+        let word = self.word();
+        word & (LIVE | CLOSED) == 0 && word != 0 && self.class.is_guarded()
+    }
+
+    #[inline]
+    pub fn is_closed(self) -> bool {
+        self.word() & CLOSED != 0
+    }
+
+    pub fn mark_closed(self) {
+        self.record.word.store(self.word() | CLOSED, Ordering::Release);
+    }
+
+    pub fn protection(self, access: Access) -> Protection {
+        Protection::of(self.start..self.start + self.class.room, access)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_and_last_byte_of_every_slot_lead_to_it() {
+        for class in classes() {
+            let slab = Slab::new(SLAB_BYTES, class);
+            let end = SLAB_BYTES + SLAB_BYTES / class.stride * class.stride;
+            for start in (SLAB_BYTES..end).step_by(class.stride) {
+                for address in [start, start + class.stride - 1] {
+                    assert_eq!(slab.slot_at(address).map(|slot| slot.start), Some(start));
+                }
+            }
+            assert!(slab.slot_at(end).is_none());
+        }
+    }
+}

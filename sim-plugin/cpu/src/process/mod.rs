@@ -1,0 +1,287 @@
+//! A device's own process as the program sees it: starting it, calling it, and ending it.
+//!
+//! The device processes are ended as the very last act of a program that exits, so that destructors and
+//! exit handlers can still launch kernels.
+
+mod monitor;
+mod output;
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use simrun_events::findings::Frame;
+use simrun_plugin_api::{Error, ErrorKind, Result};
+use simrun_sys::fork::Generation;
+use simrun_sys::thread::spawn;
+use simrun_sys::{lock, unpoisoned};
+
+use crate::cannot;
+use crate::channel::{Channel, Client, Command, LastWords, outcome_of};
+use crate::executor::{Reply, Request};
+use monitor::{Ending, Plan, Report};
+use output::Output;
+
+pub struct DeviceProcess {
+    client: Client,
+    life: Arc<Life>,
+    /// Held by the thread that has the channel's parcel.
+    parcel: Mutex<()>,
+    /// Why it ended, once that has been put in words.
+    explanation: OnceLock<String>,
+    /// Whether any image has code that could print. Looking for output after a launch takes system calls.
+    may_print: AtomicBool,
+}
+
+/// What is known about a kernel's crash.
+pub struct Crash {
+    pub address: Option<usize>,
+    pub stack: Vec<Frame>,
+}
+
+/// A file of memory, and the address at which the device maps it.
+type Region<'a> = (BorrowedFd<'a>, usize);
+
+impl DeviceProcess {
+    /// Starts the process, and waits until it answers.
+    pub fn start(executable: &Path, arena: Region<'_>, pool: Region<'_>) -> Result<Arc<Self>> {
+        let (channel, file) = Channel::create().map_err(cannot("make the device's channel"))?;
+        let channel = Arc::new(channel);
+        let (output, [stdout, stderr]) =
+            Output::new().map_err(cannot("make the device's pipes"))?;
+        let files = [stdout.as_fd(), stderr.as_fd(), file.as_fd(), arena.0, pool.0];
+        let plan = Plan::new(executable, files, [arena.1, pool.1]);
+        let life =
+            Life::begin(plan, Arc::clone(&channel), output).map_err(cannot("start a thread"))?;
+        end_with_program(&life);
+        let (parcel, explanation, may_print) = Default::default();
+        let process = Self { client: Client::new(channel), life, parcel, explanation, may_print };
+        match process.call(Command::Ping) {
+            Ok(_) => {
+                process.life.follow_output().map_err(cannot("start a thread"))?;
+                Ok(Arc::new(process))
+            }
+            Err(Error { message, .. }) => {
+                let cause = format!("cannot start {}: {message}", executable.display());
+                Err(Error::new(ErrorKind::Failed, cause))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn check_alive(&self) -> Result<()> {
+        if self.life.is_over() { Err(self.loss()) } else { Ok(()) }
+    }
+
+    /// Sends a command. The outer error says that the process has ended, perhaps in the middle of it.
+    #[inline]
+    pub fn call(&self, command: Command<'_>) -> Result<io::Result<()>> {
+        self.client.call(command).map(outcome_of).map_err(|_| self.loss())
+    }
+
+    /// Notes that an image is about to be loaded whose code could print.
+    pub fn expect_output(&self) {
+        self.may_print.store(true, Ordering::Relaxed);
+    }
+
+    /// Writes out what the code that has just run has printed.
+    #[inline]
+    pub fn flush_output(&self) {
+        if self.may_print.load(Ordering::Relaxed) {
+            self.life.output.flush();
+        }
+    }
+
+    /// Sends a request to the device's loader.
+    pub fn request(&self, request: &Request, image: &[u8]) -> Result<Reply> {
+        let _parcel = lock(&self.parcel);
+        let channel = self.client.channel();
+        let send = || {
+            // SAFETY: this thread has the parcel.
+            unsafe { channel.write_parcel(&[&serde_json::to_vec(request)?, image]) }
+        };
+        if let Err(cause) = send() {
+            return Ok(Err(cause.to_string()));
+        }
+        let answered = self.call(Command::Parcel)?;
+        self.flush_output();
+        // SAFETY: this thread has the parcel again.
+        let reply =
+            answered.and_then(|()| Ok(serde_json::from_slice(&unsafe { channel.parcel() }?)?));
+        reply.map_err(cannot("talk to the device process"))
+    }
+
+    /// Turns the loss of the process, while it may have been running the program's code, into a fault
+    /// of that code. The first caller's `describe` gets the plain message and the crash, if it was one,
+    /// and returns the message for this and every later error.
+    #[cold]
+    pub fn explain(
+        &self,
+        error: Error,
+        describe: impl FnOnce(String, Option<Crash>) -> String,
+    ) -> Error {
+        if error.kind != ErrorKind::Lost {
+            return error;
+        }
+        let explanation = self.explanation.get_or_init(|| describe(error.message, self.crash()));
+        Error::new(ErrorKind::KernelFault, explanation)
+    }
+
+    /// Being killed from outside, or running out of threads, is no mistake of the program's.
+    fn crash(&self) -> Option<Crash> {
+        let channel = self.client.channel();
+        let words = channel.last_words();
+        let is_crash = words
+            .map_or(matches!(self.life.wait(), Ending::Killed(libc::SIGSEGV)), |it| {
+                it.is_crash != 0
+            });
+        let address = words.map(|it| it.address).filter(|it| *it != LastWords::NO_ADDRESS);
+        is_crash.then(|| Crash { address, stack: channel.last_stack().frames() })
+    }
+
+    #[cold]
+    fn loss(&self) -> Error {
+        wait_if_program_is_ending();
+        let ending = self.life.wait();
+        self.life.output.flush();
+        let cause = match (self.explanation.get(), self.client.channel().last_words()) {
+            (Some(explanation), _) => format!("the device was lost earlier: {explanation}"),
+            (None, Some(words)) => String::from_utf8_lossy(words.text.as_bytes()).into_owned(),
+            (None, None) => ending.to_string(),
+        };
+        Error::new(ErrorKind::Lost, cause)
+    }
+}
+
+impl Drop for DeviceProcess {
+    fn drop(&mut self) {
+        self.life.ask_to_end();
+        self.life.ensure_end();
+    }
+}
+
+/// How long a process that was asked to end has for writing out its files.
+const GRACE: Duration = Duration::from_secs(2);
+
+struct Life {
+    generation: Generation,
+    channel: Arc<Channel>,
+    output: Arc<Output>,
+    report: Report,
+    over: AtomicBool,
+    ending: Mutex<Option<Ending>>,
+    ended: Condvar,
+}
+
+impl Life {
+    /// Starts the process from a thread that lives as long as it does, and closes the channel after it.
+    fn begin(plan: Plan, channel: Arc<Channel>, output: Arc<Output>) -> io::Result<Arc<Self>> {
+        let (report, over, ending, ended) = Default::default();
+        let life = Arc::new(Self {
+            generation: Generation::current(),
+            channel,
+            output,
+            report,
+            over,
+            ending,
+            ended,
+        });
+        let watched = Arc::clone(&life);
+        spawn(c"simrun-watch", move || {
+            let ending = plan.run(&watched.report);
+            *lock(&watched.ending) = Some(ending);
+            watched.over.store(true, Ordering::Release);
+            watched.ended.notify_all();
+            watched.channel.close();
+        })?;
+        Ok(life)
+    }
+
+    /// Has the output of a process that has answered copied for as long as it lives.
+    fn follow_output(&self) -> io::Result<()> {
+        self.output.follow(self.report.device())
+    }
+
+    #[inline]
+    fn is_over(&self) -> bool {
+        self.over.load(Ordering::Acquire)
+    }
+
+    /// Waits until the process is gone.
+    fn wait(&self) -> Ending {
+        let mut ending = lock(&self.ending);
+        loop {
+            match *ending {
+                Some(ending) => return ending,
+                None => ending = unpoisoned(self.ended.wait(ending)),
+            }
+        }
+    }
+
+    fn ask_to_end(&self) {
+        self.channel.close();
+    }
+
+    /// Waits until the process is gone, and kills it if it takes too long.
+    fn ensure_end(&self) {
+        drop(self.ended.wait_timeout_while(lock(&self.ending), GRACE, |ending| ending.is_none()));
+        self.report.kill_device();
+        self.wait();
+        self.output.flush();
+    }
+}
+
+static LIVES: Mutex<Vec<Weak<Life>>> = Mutex::new(Vec::new());
+/// The thread that has ended them, or zero.
+static EXITING_THREAD: AtomicI32 = AtomicI32::new(0);
+
+fn end_with_program(life: &Arc<Life>) {
+    let mut lives = lock(&LIVES);
+    lives.retain(|life| life.strong_count() > 0);
+    lives.push(Arc::downgrade(life));
+}
+
+/// Other threads' kernels are cut short by the exit. Reporting that would change the exit status.
+fn wait_if_program_is_ending() {
+    let exiting = EXITING_THREAD.load(Ordering::Acquire);
+    if exiting != 0 && exiting != rustix::thread::gettid().as_raw_pid() {
+        loop {
+            // SAFETY: the call has no preconditions.
+            unsafe { libc::pause() };
+        }
+    }
+}
+
+/// Runs among the libraries' destructors, some of which may still launch kernels. A handler that is
+/// registered now runs after them all.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = {
+    unsafe extern "C" {
+        fn __cxa_atexit(
+            handler: extern "C" fn(),
+            argument: *mut c_void,
+            owner: *mut c_void,
+        ) -> c_int;
+    }
+    extern "C" fn register() {
+        // SAFETY: this library is never unloaded. With no owner, the handler is not run as part of it.
+        unsafe { __cxa_atexit(end_all, std::ptr::null_mut(), std::ptr::null_mut()) };
+    }
+    register
+};
+
+extern "C" fn end_all() {
+    // In a forked child the lock may be held for ever. The processes die with their program anyway.
+    // `simrun-device` is linked with this code too, and there the list is always empty.
+    let Ok(lives) = LIVES.try_lock() else { return };
+    let ours =
+        || lives.iter().filter_map(Weak::upgrade).filter(|life| !life.generation.has_forked());
+    EXITING_THREAD.store(rustix::thread::gettid().as_raw_pid(), Ordering::Release);
+    ours().for_each(|life| life.ask_to_end());
+    ours().for_each(|life| life.ensure_end());
+}
