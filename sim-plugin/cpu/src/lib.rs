@@ -2,7 +2,7 @@
 //! process of its own. `docs/virtual-device.md` describes its behaviour.
 //!
 //! The crate builds two files. The plugin, `libsimrun_plugin_sim.so`, is loaded into the program. The
-//! executable `simrun-device` is the device process, and uses only the two public modules.
+//! executable `simrun-device` is the device process, and uses only the public modules.
 //!
 //! | Module | Subject | Runs in |
 //! |---|---|---|
@@ -10,10 +10,12 @@
 //! | `heap` | Device memory, with guard pages and canaries | The program |
 //! | `process` | Starting and ending a device process, and forwarding its output | The program |
 //! | [`channel`] | Commands and answers in shared memory | Both |
+//! | [`failure`] | Why a kernel or a device process has failed | Both |
 //! | [`executor`] | Loading images, and running kernels and their teams | Wherever kernels run |
 
 pub mod channel;
 pub mod executor;
+pub mod failure;
 mod heap;
 mod plugin;
 mod process;

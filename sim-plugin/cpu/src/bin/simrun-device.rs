@@ -10,9 +10,10 @@ use std::sync::{Arc, Once, OnceLock};
 use std::{env, io};
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
-use simrun_plugin_sim::channel::{Channel, Command, LastWords, Text, descriptor, serve, status_of};
-use simrun_plugin_sim::executor::crash::{self, Cause, Fault};
+use simrun_plugin_sim::channel::{Channel, Command, descriptor, serve, status_of};
+use simrun_plugin_sim::executor::crash::{self, Fault};
 use simrun_plugin_sim::executor::{self, Kernel, Loader, Reply, Request};
+use simrun_plugin_sim::failure::{Cause, Failure};
 use simrun_sys::stdio::{self, flush_output};
 use simrun_sys::{Access, Mapping};
 
@@ -45,8 +46,7 @@ fn main() -> ExitCode {
         }
     };
     if let Err(error) = run(&channel, arena, pool) {
-        let text = Text::new(format_args!("the device process failed: {error}"));
-        channel.leave_last_words(&LastWords { text, address: LastWords::NO_ADDRESS, is_crash: 0 });
+        channel.record_failure(&Failure::System(error.to_string()), |_| {});
         return ExitCode::FAILURE;
     }
     // SAFETY: neither call has preconditions. Exit handlers would pull libomp from under running kernels.
@@ -158,7 +158,7 @@ fn spare_address_space() {
 }
 
 fn catch_crashes() {
-    crash::set_reporter(leave_last_words);
+    crash::set_reporter(record_crash);
     for signal in crash::SIGNALS {
         // SAFETY: the handler neither allocates nor waits for anything that its thread could hold.
         unsafe { crash::catch(signal, on_signal) };
@@ -178,19 +178,10 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
     }
 }
 
-fn leave_last_words(cause: Cause, fault: Option<&Fault>) {
-    let address = match cause {
-        Cause::Access { address, .. } => address,
-        _ => LastWords::NO_ADDRESS,
-    };
-    let words =
-        LastWords { text: Text::new(format_args!("the kernel {cause}")), address, is_crash: 1 };
-    // When several threads crash, the first must get to finish its sentence. It ends the process.
-    let Some(device) = DEVICE.get() else { return };
-    if device.channel.leave_last_words(&words) {
-        // SAFETY: this thread was the first.
-        unsafe { device.channel.leave_last_stack(|trace| crash::record_stack(fault, trace)) };
-    } else {
+fn record_crash(cause: Cause, fault: Option<&Fault>) {
+    let Some(Device { channel, .. }) = DEVICE.get() else { return };
+    if !channel.record_failure(&Failure::Crash(cause), |stack| crash::record_stack(fault, stack)) {
+        // Another thread has crashed first. It ends the process once it has completed its record.
         std::thread::sleep(std::time::Duration::from_secs(5));
     }
 }

@@ -1,7 +1,6 @@
 //! The layout of a channel's memory.
 
 use std::cell::UnsafeCell;
-use std::fmt::{self, Write};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -11,6 +10,7 @@ use simrun_sys::{Access, Mapping, PAGE, limits, memory_file};
 use super::command::LAUNCH_HEAD;
 use super::sync::{self, AtomicU32, AtomicU64, Ordering};
 use super::turn::Turn;
+use crate::failure::Failure;
 
 /// The most commands in flight. Further callers wait for a lane.
 pub(crate) const LANES: usize = if cfg!(loom) { 2 } else { 1024 };
@@ -32,34 +32,20 @@ struct Head {
     words: [AtomicU64; NEAR_WORDS],
 }
 
-/// Why the server ended, in its own words.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct LastWords {
-    /// What happened.
-    pub text: Text,
-    /// The address that a kernel could not reach.
-    pub address: usize,
-    /// Not zero if a kernel crashed. Otherwise the device itself has failed.
-    pub is_crash: usize,
-}
-
-impl LastWords {
-    /// The address when none was involved.
-    pub const NO_ADDRESS: usize = usize::MAX;
-}
-
 /// All zeros is an open channel with no lane in use.
 #[repr(C, align(4096))]
 struct Board {
     /// The number of lanes that need a thread.
     wanted: AtomicU32,
-    last_words_taken: AtomicU32,
     parcel_len: AtomicU64,
     /// The most bytes that a parcel may have.
     parcel_room: AtomicU64,
-    last_words: UnsafeCell<LastWords>,
-    last_stack: UnsafeCell<Stack>,
+    /// Set by the thread that gets to record a failure.
+    has_failed: AtomicU32,
+    failure_len: AtomicU32,
+    /// A [`Failure`] in postcard's encoding.
+    failure: UnsafeCell<[u8; 1024]>,
+    failure_stack: UnsafeCell<Stack>,
     heads: [Head; LANES],
     far_words: [[AtomicU64; LAUNCH_HEAD + MAX_ARGUMENTS - NEAR_WORDS]; LANES],
 }
@@ -171,36 +157,31 @@ impl Channel {
         self.want_lanes(NO_MORE_LANES);
     }
 
-    /// Records why the server is about to end. Only the first call counts, and returns true.
-    pub fn leave_last_words(&self, words: &LastWords) -> bool {
-        let first = self.board().last_words_taken.swap(1, Ordering::AcqRel) == 0;
-        if first {
+    /// Records why the server's process is about to end, and lets `record_stack` add a stack trace. Only
+    /// the first call counts, and returns true. It does not allocate, so a signal handler may call it.
+    pub fn record_failure(&self, failure: &Failure, record_stack: impl FnOnce(&mut Stack)) -> bool {
+        let board = self.board();
+        let is_first = board.has_failed.swap(1, Ordering::AcqRel) == 0;
+        if is_first {
             // SAFETY: there is one writer, and the reader waits for this process to end.
-            unsafe { self.board().last_words.get().write(*words) };
+            let (bytes, stack) =
+                unsafe { (&mut *board.failure.get(), &mut *board.failure_stack.get()) };
+            let len = postcard::to_slice(failure, bytes).map_or(0, |used| used.len());
+            // This comes first, since walking a damaged stack may kill the process.
+            board.failure_len.store(len as u32, Ordering::Release);
+            record_stack(stack);
         }
-        first
+        is_first
     }
 
-    /// What the server's process left, to be read once it has ended.
-    pub fn last_words(&self) -> Option<LastWords> {
+    /// The failure and the stack trace that the server's process has recorded. Call it only once that
+    /// process has ended. A kernel may have overwritten the record, so it is decoded with checks.
+    pub fn failure(&self) -> Option<(Failure, &Stack)> {
+        let board = self.board();
+        let len = board.failure_len.load(Ordering::Acquire) as usize;
         // SAFETY: any bytes are valid, and the writer is gone.
-        let words = unsafe { self.board().last_words.get().read_volatile() };
-        (!words.text.as_bytes().is_empty()).then_some(words)
-    }
-
-    /// Lets the thread that left the last words add its stack.
-    ///
-    /// # Safety
-    /// [`Channel::leave_last_words`] must have returned true to this thread.
-    pub unsafe fn leave_last_stack(&self, record: impl FnOnce(&mut Stack)) {
-        // SAFETY: there is one writer, and the reader waits for this process to end.
-        record(unsafe { &mut *self.board().last_stack.get() });
-    }
-
-    /// That stack, to be read once the server's process has ended.
-    pub fn last_stack(&self) -> &Stack {
-        // SAFETY: any bytes are valid, and the writer is gone.
-        unsafe { &*self.board().last_stack.get() }
+        let (bytes, stack) = unsafe { (&*board.failure.get(), &*board.failure_stack.get()) };
+        Some((postcard::from_bytes(bytes.get(..len)?).ok()?, stack))
     }
 
     /// Maps the first `len` bytes of the parcel's room.
@@ -265,33 +246,21 @@ impl std::ops::Deref for Parcel {
     }
 }
 
-/// A short text in a fixed buffer. What does not fit is left out.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Text {
-    len: usize,
-    bytes: [u8; 1024],
-}
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::failure::{AccessKind, Cause};
 
-impl Text {
-    /// Formats a text.
-    pub fn new(arguments: fmt::Arguments<'_>) -> Self {
-        let mut text = Self { len: 0, bytes: [0; _] };
-        let _ = text.write_fmt(arguments);
-        text
-    }
-
-    /// The text's bytes.
-    pub fn as_bytes(&self) -> &[u8] {
-        self.bytes.get(..self.len).unwrap_or_default()
-    }
-}
-
-impl Write for Text {
-    fn write_str(&mut self, piece: &str) -> fmt::Result {
-        let room = self.bytes.get_mut(self.len..self.len + piece.len()).ok_or(fmt::Error)?;
-        room.copy_from_slice(piece.as_bytes());
-        self.len += piece.len();
-        Ok(())
+    #[test]
+    fn only_the_first_failure_reaches_the_other_side() {
+        let (client, file) = Channel::create().unwrap();
+        let server = Channel::open(file.as_fd()).unwrap();
+        assert!(client.failure().is_none());
+        let (kind, address) = (AccessKind::Write, usize::MAX);
+        let crash = Failure::Crash(Cause::Access { signal: libc::SIGSEGV, kind, address });
+        assert!(server.record_failure(&crash, |stack| stack.push(0x1000)));
+        assert!(!server.record_failure(&Failure::System("later".into()), |stack| stack.push(1)));
+        let (failure, stack) = client.failure().unwrap();
+        assert_eq!((failure, stack.frames().len()), (crash, 1));
     }
 }

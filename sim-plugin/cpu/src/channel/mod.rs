@@ -18,7 +18,7 @@ use simrun_sys::scheduler;
 
 pub use command::{Command, outcome_of, status_of};
 use layout::LANES;
-pub use layout::{Channel, LastWords, MAX_ARGUMENTS, Parcel, Text};
+pub use layout::{Channel, MAX_ARGUMENTS, Parcel};
 use sync::{AtomicBool, Ordering, spawn};
 pub use turn::Closed;
 use turn::{Patience, Side};

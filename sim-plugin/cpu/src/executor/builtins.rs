@@ -9,9 +9,10 @@ use std::sync::{Mutex, RwLock};
 use rustix::mm::{MprotectFlags, mprotect};
 use simrun_sys::{Access, Mapping, PAGE, lock, read, write};
 
-use super::crash::{self, Cause};
+use super::crash;
 use super::image::ParsedImage;
 use super::teams;
+use crate::failure::Cause;
 
 /// What kernels can ask about their device.
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! How device code can end badly, and the signals that tell of it.
+//! Catches the signals of a crash, works out its cause, and ends the process after device code has failed.
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
@@ -9,64 +9,10 @@ use simrun_events::findings::Stack;
 use simrun_sys::stdio::try_flush_output;
 
 use super::stack::{self, Position};
+use crate::failure::{AccessKind, Cause};
 
 /// The signals that code raises against itself.
 pub const SIGNALS: [c_int; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT];
-
-/// What device code did. It displays as the end of a sentence that begins "the kernel".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// It touched an address that it cannot reach.
-    Access {
-        /// `SIGSEGV` or `SIGBUS`.
-        signal: c_int,
-        /// What it tried: "read", "wrote to" or "jumped to".
-        verb: &'static str,
-        /// The address.
-        address: usize,
-    },
-    /// It ran out of stack.
-    StackOverflow,
-    /// It raised a signal that comes with no address.
-    Signal(c_int),
-    /// It called `exit`.
-    Exit(c_int),
-    /// It called a routine of the offload runtime.
-    HostOnlyRoutine,
-}
-
-impl Cause {
-    /// The verb of a call or jump to an address.
-    pub const JUMP: &str = "jumped to";
-    /// All verbs of an access.
-    pub const VERBS: [&str; 3] = ["read", "wrote to", Self::JUMP];
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Access { signal, verb, address } => {
-                let name = if signal == SIGBUS { "SIGBUS" } else { "SIGSEGV" };
-                write!(f, "crashed with {name}: it {verb} address {address:#x}")
-            }
-            Self::StackOverflow => {
-                write!(f, "crashed with SIGSEGV: it overflowed its stack of {} MiB", stack::stack_bytes() >> 20)
-            }
-            Self::Signal(signal) => f.write_str(match signal {
-                SIGSEGV => "crashed with SIGSEGV: it used a pointer that is misaligned or no address at all, such as one read from uninitialised memory",
-                SIGBUS => "crashed with SIGBUS: it used an invalid pointer",
-                SIGFPE => "crashed with SIGFPE: an arithmetic error, such as an integer division by zero",
-                SIGILL => "crashed with SIGILL: an illegal instruction or a trap",
-                SIGTRAP => "crashed with SIGTRAP: a breakpoint",
-                _ => "aborted with SIGABRT: a failed assertion, an uncaught exception or a call of abort",
-            }),
-            Self::Exit(status) => write!(f, "called exit({status})"),
-            Self::HostOnlyRoutine => f.write_str(
-                "called a routine of the offload runtime, such as omp_target_alloc, that only the host may call",
-            ),
-        }
-    }
-}
 
 /// A signal, as its handler sees it.
 #[derive(Clone, Copy, Debug)]
@@ -93,10 +39,12 @@ impl Fault {
         let address = unsafe { info.si_addr() }.addr();
         let cause = match stack::position(address) {
             _ if !has_address => Cause::Signal(signal),
-            Position::Guard => Cause::StackOverflow,
-            _ if address == instruction => Cause::Access { signal, verb: Cause::JUMP, address },
-            _ if error & WRITE != 0 => Cause::Access { signal, verb: "wrote to", address },
-            _ => Cause::Access { signal, verb: "read", address },
+            Position::Guard => Cause::StackOverflow(stack::stack_bytes()),
+            _ if address == instruction => {
+                Cause::Access { signal, kind: AccessKind::Jump, address }
+            }
+            _ if error & WRITE != 0 => Cause::Access { signal, kind: AccessKind::Write, address },
+            _ => Cause::Access { signal, kind: AccessKind::Read, address },
         };
         let on_kernel_stack = stack::position(stack_pointer) != Position::Elsewhere;
         Self { cause, instruction, stack_pointer, on_kernel_stack }
@@ -108,7 +56,9 @@ pub fn record_stack(fault: Option<&Fault>, trace: &mut Stack) {
     match fault {
         None => trace.unwind(None),
         // There is no code at the instruction to unwind from, but a call has just left its mark.
-        Some(&Fault { cause: Cause::Access { verb: Cause::JUMP, .. }, stack_pointer, .. }) => {
+        Some(&Fault {
+            cause: Cause::Access { kind: AccessKind::Jump, .. }, stack_pointer, ..
+        }) => {
             // SAFETY: the top of the thread's stack is readable.
             trace.push(unsafe { (stack_pointer as *const usize).read() }.wrapping_sub(1));
         }

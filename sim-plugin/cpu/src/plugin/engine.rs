@@ -13,9 +13,8 @@ use super::memory::Memory;
 use super::{findings, signals};
 use crate::cannot;
 use crate::channel::{Channel, Client, Command, MAX_ARGUMENTS, outcome_of, serve, status_of};
-use crate::executor::crash::Cause;
 use crate::executor::{Kernel, Loader, Reply, Request};
-use crate::process::{Crash, DeviceProcess};
+use crate::process::DeviceProcess;
 
 pub enum Engine {
     InProgram(InProgram),
@@ -88,10 +87,9 @@ impl Engine {
 #[cold]
 fn explain(process: &DeviceProcess, error: Error, memory: &Memory) -> Error {
     process.explain(error, |message, crash| {
-        let Some(Crash { address, stack }) = crash else { return message };
-        let verb = Cause::VERBS.into_iter().find(|verb| message.contains(verb));
-        let access = verb.zip(address).map(|(verb, at)| (verb, at, memory.place(at)));
-        findings::note_cause(|| RawFinding { stack, ..findings::crash(&message, access) });
+        let Some((cause, stack)) = crash else { return message };
+        let access = cause.access().map(|(kind, at)| (kind, at, memory.place(at)));
+        findings::note_cause(|| RawFinding { stack, ..findings::crash(cause, access) });
         access.map(|(.., place)| format!("{message}, which is {place}")).unwrap_or(message)
     })
 }

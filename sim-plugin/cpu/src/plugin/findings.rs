@@ -7,7 +7,7 @@ use simrun_events::findings::{Kind, RawFinding};
 use simrun_plugin_api::{Reporter, Urgency};
 use simrun_sys::{PAGE, lock};
 
-use crate::executor::crash::Cause;
+use crate::failure::{AccessKind, Cause, Failure};
 use crate::heap::{Block, Damage};
 
 static REPORTER: OnceLock<Reporter> = OnceLock::new();
@@ -81,16 +81,19 @@ pub fn about(raw: RawFinding, address: usize, place: Place) -> RawFinding {
 }
 
 /// A kernel's crash. `access` is what it tried with which address, if it crashed on one.
-pub fn crash(description: &str, access: Option<(&str, usize, Place)>) -> RawFinding {
+pub fn crash(cause: Cause, access: Option<(AccessKind, usize, Place)>) -> RawFinding {
+    let description = Failure::Crash(cause).to_string();
     match access {
         Some((_, _, place @ (Place::Null | Place::Unmapped))) => {
             RawFinding::new(Kind::DeviceFault, format!("{description}, which is {place}"))
         }
-        Some((verb, address, place)) if verb != Cause::JUMP || matches!(place, Place::Host) => {
-            let help = (verb == Cause::JUMP).then(|| {
+        Some((kind, address, place))
+            if kind != AccessKind::Jump || matches!(place, Place::Host) =>
+        {
+            let help = (kind == AccessKind::Jump).then(|| {
                 "declare the function with `declare target indirect`, or take its address on the device".into()
             });
-            RawFinding { help, ..misuse(&format!("the kernel {verb}"), address, place) }
+            RawFinding { help, ..misuse(&format!("the kernel {kind}"), address, place) }
         }
         _ => RawFinding::new(Kind::DeviceFault, description),
     }

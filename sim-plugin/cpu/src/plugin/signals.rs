@@ -10,8 +10,9 @@ use simrun_sys::thread::spawn;
 
 use super::findings::{self, Place};
 use super::memory::{Family, Memory};
-use crate::executor::crash::{self, Cause, Fault, Handler, SIGNALS};
+use crate::executor::crash::{self, Fault, Handler, SIGNALS};
 use crate::executor::{self, Loader};
+use crate::failure::{AccessKind, Cause};
 
 /// The images and the memory of each device whose kernels run in this process.
 static DEVICES: Mutex<Vec<(Weak<Loader>, Weak<Memory>)>> = Mutex::new(Vec::new());
@@ -69,11 +70,7 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
 }
 
 fn explain(fault: &Fault) {
-    let cause = fault.cause;
-    let access = match cause {
-        Cause::Access { verb, address, .. } => Some((verb, address)),
-        _ => None,
-    };
+    let (cause, access) = (fault.cause, fault.cause.access());
     let running = DEVICES.try_lock().ok().and_then(|devices| {
         let runs_it =
             |loader: &Weak<Loader>| loader.upgrade().is_some_and(|it| it.holds(fault.instruction));
@@ -87,25 +84,25 @@ fn explain(fault: &Fault) {
     }
     let memory = running.or(owner);
     let is_isolated = memory.as_ref().is_some_and(|memory| memory.is_isolated());
-    let access = access.map(|(verb, at)| {
-        (verb, at, memory.map_or_else(|| Place::outside(at), |memory| memory.place(at)))
+    let access = access.map(|(kind, at)| {
+        (kind, at, memory.map_or_else(|| Place::outside(at), |memory| memory.place(at)))
     });
     report(Some(fault), move || match access {
-        Some((verb, address, place)) if !in_kernel && is_isolated => {
-            let message = format!("the host {verb} device memory");
+        Some((kind, address, place)) if !in_kernel && is_isolated => {
+            let message = format!("the host {kind} device memory");
             findings::about(RawFinding::new(Kind::DevicePointerOnHost, message), address, place)
         }
-        Some((verb, address, place)) if !in_kernel => {
-            findings::misuse(&format!("a thread {verb}"), address, place)
+        Some((kind, address, place)) if !in_kernel => {
+            findings::misuse(&format!("a thread {kind}"), address, place)
         }
         _ => kernel_crash(cause, access),
     });
 }
 
-fn kernel_crash(cause: Cause, access: Option<(&str, usize, Place)>) -> RawFinding {
+fn kernel_crash(cause: Cause, access: Option<(AccessKind, usize, Place)>) -> RawFinding {
     // Here host memory is within a kernel's reach, so a fault on it has some other cause.
     let access = access.filter(|(.., place)| !matches!(place, Place::Host));
-    findings::crash(&format!("the kernel {cause}"), access)
+    findings::crash(cause, access)
 }
 
 /// Ends the program with a finding, unless that is suppressed or no runtime listens.

@@ -21,8 +21,9 @@ use simrun_sys::thread::spawn;
 use simrun_sys::{lock, unpoisoned};
 
 use crate::cannot;
-use crate::channel::{Channel, Client, Command, LastWords, outcome_of};
+use crate::channel::{Channel, Client, Command, outcome_of};
 use crate::executor::{Reply, Request};
+use crate::failure::{Cause, Failure};
 use monitor::{Ending, Plan, Report};
 use output::Output;
 
@@ -37,11 +38,8 @@ pub struct DeviceProcess {
     may_print: AtomicBool,
 }
 
-/// What is known about a kernel's crash.
-pub struct Crash {
-    pub address: Option<usize>,
-    pub stack: Vec<Frame>,
-}
+/// Why a kernel has crashed, and its stack trace.
+type Crash = (Cause, Vec<Frame>);
 
 /// A file of memory, and the address at which the device maps it.
 type Region<'a> = (BorrowedFd<'a>, usize);
@@ -131,16 +129,14 @@ impl DeviceProcess {
         Error::new(ErrorKind::KernelFault, explanation)
     }
 
-    /// Being killed from outside, or running out of threads, is no mistake of the program's.
+    /// The crash that has ended the process. Being killed from outside, or running out of threads, is no
+    /// mistake of the program's, and so is no crash.
     fn crash(&self) -> Option<Crash> {
-        let channel = self.client.channel();
-        let words = channel.last_words();
-        let is_crash = words
-            .map_or(matches!(self.life.wait(), Ending::Killed(libc::SIGSEGV)), |it| {
-                it.is_crash != 0
-            });
-        let address = words.map(|it| it.address).filter(|it| *it != LastWords::NO_ADDRESS);
-        is_crash.then(|| Crash { address, stack: channel.last_stack().frames() })
+        match (self.life.wait(), self.client.channel().failure()) {
+            (_, Some((Failure::Crash(cause), stack))) => Some((cause, stack.frames())),
+            (Ending::Killed(libc::SIGSEGV), None) => Some((Cause::TeamStackOverflow, Vec::new())),
+            _ => None,
+        }
     }
 
     #[cold]
@@ -148,9 +144,9 @@ impl DeviceProcess {
         wait_if_program_is_ending();
         let ending = self.life.wait();
         self.life.output.flush();
-        let cause = match (self.explanation.get(), self.client.channel().last_words()) {
+        let cause = match (self.explanation.get(), self.client.channel().failure()) {
             (Some(explanation), _) => format!("the device was lost earlier: {explanation}"),
-            (None, Some(words)) => String::from_utf8_lossy(words.text.as_bytes()).into_owned(),
+            (None, Some((failure, _))) => failure.to_string(),
             (None, None) => ending.to_string(),
         };
         Error::new(ErrorKind::Lost, cause)

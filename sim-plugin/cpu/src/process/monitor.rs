@@ -22,6 +22,7 @@ use simrun_sys::libomp::bound_processors;
 use simrun_sys::{Access, Mapping};
 
 use crate::channel::descriptor;
+use crate::failure::{Cause, Failure};
 
 const STACK_BYTES: usize = 256 << 10;
 
@@ -40,9 +41,7 @@ impl fmt::Display for Ending {
             Self::NotStarted(error) => simrun_sys::limits::explain(io::Error::from_raw_os_error(error)).fmt(f),
             Self::Exited(status) => write!(f, "the device process exited with status {status}"),
             // The device's handler reports any other SIGSEGV, but needs some stack to run on.
-            Self::Killed(libc::SIGSEGV) => f.write_str(
-                "the kernel crashed with SIGSEGV: a team thread overflowed its stack, whose size OMP_STACKSIZE sets",
-            ),
+            Self::Killed(libc::SIGSEGV) => Failure::Crash(Cause::TeamStackOverflow).fmt(f),
             Self::Killed(libc::SIGKILL) => f.write_str(
                 "the device process was killed by SIGKILL, by another process or for lack of memory",
             ),
