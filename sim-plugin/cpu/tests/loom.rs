@@ -44,7 +44,7 @@ fn each_call_gets_its_own_answer() {
 
 /// With five threads, switching only where one blocks gives orders enough.
 #[test]
-fn two_callers_share_a_lane_or_get_one_each() {
+fn two_callers_share_a_slot_or_get_one_each() {
     with_server(0, |client| {
         let shared = client.clone();
         let other = thread::spawn(move || call(&shared, 2));

@@ -17,7 +17,7 @@ use simrun_plugin_sim::failure::{Cause, Failure};
 use simrun_sys::stdio::{self, flush_output};
 use simrun_sys::{Access, Mapping};
 
-/// What the lanes' threads and the signal handler share.
+/// What the slots' threads and the signal handler share.
 struct Device {
     channel: Arc<Channel>,
     loader: Loader,
@@ -87,7 +87,7 @@ impl Device {
             match command {
                 Command::Ping => Ok(()),
                 Command::Protect(protection) => protection.apply(),
-                Command::Parcel => self.answer_parcel(),
+                Command::Payload => self.answer_payload(),
                 Command::Launch { kernel, teams, threads, shared_bytes, arguments } => {
                     let outcome = Kernel(kernel).run(teams, threads, shared_bytes, arguments);
                     flush_output();
@@ -97,22 +97,22 @@ impl Device {
         })
     }
 
-    /// The parcel is a request as JSON, followed by the image if there is one.
+    /// The payload is a request as JSON, followed by the image if there is one.
     ///
     /// # Safety
-    /// Only for `Command::Parcel`.
-    unsafe fn answer_parcel(&self) -> io::Result<()> {
+    /// Only for `Command::Payload`.
+    unsafe fn answer_payload(&self) -> io::Result<()> {
         // SAFETY: the caller's promise.
-        let parcel = unsafe { self.channel.parcel() }?;
-        let mut values = serde_json::Deserializer::from_slice(&parcel).into_iter::<Request>();
+        let payload = unsafe { self.channel.payload() }?;
+        let mut values = serde_json::Deserializer::from_slice(&payload).into_iter::<Request>();
         let request = values.next().ok_or(io::ErrorKind::UnexpectedEof)??;
         if let Request::Load(load) = &request {
             apply_device_settings(load.device_number);
         }
-        // SAFETY: the plugin keeps the loader's contract, and the parcel is no longer read.
+        // SAFETY: the plugin keeps the loader's contract, and the payload is no longer read.
         unsafe {
-            let reply: Reply = self.loader.handle(request, &parcel[values.byte_offset()..]);
-            self.channel.write_parcel(&[&serde_json::to_vec(&reply)?])
+            let reply: Reply = self.loader.handle(request, &payload[values.byte_offset()..]);
+            self.channel.write_payload(&[&serde_json::to_vec(&reply)?])
         }
     }
 }

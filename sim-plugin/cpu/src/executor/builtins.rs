@@ -106,7 +106,8 @@ pub fn needs_openmp(name: &str) -> bool {
     teams::find(name).is_some() || find_for_flang(name).is_some()
 }
 
-/// What stands in for the offload runtime's routines, so that an image that merely names one loads.
+/// The address that imports of the offload runtime's routines are bound to. An image that merely
+/// names one loads, and a kernel that calls one fails.
 pub fn host_only_routine() -> usize {
     extern "C" fn refuse() -> ! {
         crash::end(Cause::HostOnlyRoutine, None)
@@ -141,7 +142,8 @@ struct ExitHandler {
     owner: usize,
 }
 
-/// Kept from the C library, which would run them at exit while host destructors still launch kernels.
+/// The images' exit handlers. The C library must not get them, since it would run them at exit
+/// while host destructors still launch kernels.
 static EXIT_HANDLERS: Mutex<Vec<ExitHandler>> = Mutex::new(Vec::new());
 
 extern "C" fn add_exit_handler(function: usize, argument: u64, owner: usize) -> c_int {
@@ -174,7 +176,8 @@ pub(crate) fn find_for_fortran(name: &str, image: &ParsedImage<'_>) -> Option<us
     (name == "isatty" && has_output()).then_some(is_terminal as *const () as usize)
 }
 
-/// That runtime writes each statement to a terminal, and holds other output back until it unloads.
+/// Claims that standard output is a terminal. Fortran's runtime then writes out each statement at
+/// once, and otherwise buffers output until it is unloaded.
 extern "C" fn is_terminal(descriptor: c_int) -> c_int {
     // SAFETY: it accepts any number.
     if descriptor == libc::STDOUT_FILENO { 1 } else { unsafe { libc::isatty(descriptor) } }

@@ -55,7 +55,8 @@ impl Fault {
 pub fn record_stack(fault: Option<&Fault>, trace: &mut Stack) {
     match fault {
         None => trace.unwind(None),
-        // There is no code at the instruction to unwind from, but a call has just left its mark.
+        // There is no code at the instruction to unwind from, but the call has just pushed its
+        // return address.
         Some(&Fault {
             cause: Cause::Access { kind: AccessKind::Jump, .. }, stack_pointer, ..
         }) => {

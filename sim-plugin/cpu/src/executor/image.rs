@@ -20,6 +20,7 @@ pub struct ParsedImage<'a> {
 }
 
 /// Where an image's constructors, or its destructors, are.
+/// It may have a single function, an array of pointers to functions, or both.
 #[derive(Clone, Debug)]
 pub struct Routines {
     pub function: Option<usize>,
@@ -35,7 +36,7 @@ impl<'a> ParsedImage<'a> {
             return Err("it is not an x86-64 shared object".into());
         }
         let mut image = Self { bytes, segments: read_segments(&elf, bytes.len())?, elf };
-        image.open_constants();
+        image.make_constants_writable();
         Ok(image)
     }
 
@@ -65,8 +66,9 @@ impl<'a> ParsedImage<'a> {
         (!code.writable).then(|| code.memory.clone())
     }
 
-    /// The runtime may copy to any exported variable, as on a GPU, even to a `const` one.
-    fn open_constants(&mut self) {
+    /// Makes every segment with an exported variable writable. As on a GPU, the runtime may copy to
+    /// such a variable even if it is `const`.
+    fn make_constants_writable(&mut self) {
         let variables: Vec<_> = self.exports().map(|(_, symbol)| symbol).collect();
         for symbol in variables.iter().filter(|symbol| symbol.kind == SymbolKind::Variable) {
             for segment in &mut self.segments {

@@ -19,7 +19,7 @@ pub(crate) use image::{ParsedImage, Symbol, SymbolKind};
 pub use kernel::Kernel;
 pub use libraries::Library;
 pub(crate) use libraries::find_libraries;
-pub(crate) use loader::checker_board;
+pub(crate) use loader::shadow_memory_path;
 pub use loader::{Load, Loaded, Loader, Reply, Request};
 pub use openmp::OpenMpUse;
 pub(crate) use reach::stays_within;

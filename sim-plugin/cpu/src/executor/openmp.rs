@@ -14,7 +14,7 @@ use simrun_sys::thread::spawn;
 /// What an image's code may do with libomp, judged by its imports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OpenMpUse {
-    /// Nothing, so any thread will do.
+    /// It does not use libomp, so any thread can run it.
     None,
     /// It starts teams and threads, or asks about teams.
     Runs,
@@ -70,12 +70,13 @@ fn fit_stacks_to_address_space() {
 /// processors, and otherwise hold up each launch by some 20 µs.
 fn count_the_caller() {
     // Without it kernels are only slower.
-    let _ = spawn_for_good(c"simrun-caller", || _ = thread_id());
+    let _ = spawn_permanent(c"simrun-caller", || _ = thread_id());
 }
 
-/// Calls libomp on a new thread, which then sleeps for ever. When a thread that libomp has met ends,
-/// libomp shuts down the helpers that run `nowait` constructs, and the next one crashes or hangs.
-fn spawn_for_good(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// Runs `job` on a new thread, which then sleeps for ever. When any thread that has called libomp
+/// ends, libomp shuts down the helper threads that run `nowait` constructs, and the next such
+/// construct crashes or hangs.
+fn spawn_permanent(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
     spawn(name, || {
         job();
         loop {
@@ -116,10 +117,11 @@ pub(crate) fn is_like_new_thread() -> bool {
     let Some(libomp) = LIBOMP.get() else { return true };
     let questions = [libomp.level, libomp.max_threads, libomp.is_dynamic, libomp.max_active_levels];
     let ask = move || questions.map(|question| question());
-    // This starts libomp, which takes the dynamic loader's lock. Only this thread may be holding that.
+    // This may start libomp, which takes the dynamic loader's lock. This thread may be holding that
+    // lock, so it must ask before the probing thread does.
     let situation = ask();
     ASKED.call_once(|| {
-        if spawn_for_good(c"simrun-probe", move || _ = OF_NEW_THREAD.set(ask())).is_ok() {
+        if spawn_permanent(c"simrun-probe", move || _ = OF_NEW_THREAD.set(ask())).is_ok() {
             OF_NEW_THREAD.wait();
         }
     });

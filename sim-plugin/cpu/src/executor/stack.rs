@@ -27,7 +27,8 @@ pub(crate) fn stack_bytes() -> usize {
 }
 
 thread_local! {
-    /// Where this thread's stacks begin, or zero. It has no destructor, so it works during exit.
+    /// Where this thread's stacks begin, or zero before its first kernel. It has no destructor, so
+    /// it works during exit.
     static START: Cell<usize> = const { Cell::new(0) };
 }
 

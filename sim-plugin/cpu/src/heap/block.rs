@@ -10,17 +10,18 @@ use super::space::Space;
 
 /// The most bytes on each side of an allocation that are checked when it is freed.
 pub const CANARY_BYTES: usize = 64;
-/// How much of each end of an allocation is poisoned. Poison takes real memory.
+/// At most this much of each end of an allocation is poisoned, since writing poison commits real
+/// memory.
 const POISONED_END: usize = 128 << 20;
 
-/// An allocation, present or past.
+/// An allocation, which may have been freed.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     pub start: usize,
     pub size: usize,
-    /// Where the room before it begins.
+    /// The first address of the slot or pages that it lies in.
     pub(super) floor: usize,
-    /// Where the room after it ends.
+    /// The end of that slot or those pages.
     pub(super) limit: usize,
     pub live: bool,
 }
@@ -64,25 +65,25 @@ impl Block {
         [(start.wrapping_sub(before), before), (start.wrapping_add(self.size), after)]
     }
 
-    /// Writes its canaries, and poisons its own bytes too unless they are `spared`.
+    /// Writes its canaries, and poisons its own bytes too unless `keeps_contents` is set.
     ///
     /// # Safety
-    /// The block must be one of `space`, and its bytes, unless spared, in nobody's use.
+    /// The block must be one of `space`, and nobody may be using the bytes that are written.
     #[inline(always)]
-    pub(super) unsafe fn poison(&self, space: &Space, spared: bool) {
+    pub(super) unsafe fn poison(&self, space: &Space, keeps_contents: bool) {
         let (start, size) = (space.view(self.start), self.size);
         // SAFETY: the block and its canaries are mapped.
         unsafe {
             for (start, len) in self.canaries(space, CANARY_BYTES) {
                 match len {
                     0 => {}
-                    // A known length needs no call.
+                    // The compiler inlines a write whose length is constant.
                     CANARY_BYTES => start.write_bytes(POISON, CANARY_BYTES),
                     _ => start.write_bytes(POISON, len),
                 }
             }
             match size {
-                _ if spared => {}
+                _ if keeps_contents => {}
                 _ if size <= 2 * POISONED_END => start.write_bytes(POISON, size),
                 _ => {
                     start.write_bytes(POISON, POISONED_END);
@@ -103,7 +104,8 @@ impl Block {
         unsafe { is_poison(before, reach) && is_poison(after, reach) }
     }
 
-    /// Looks at up to `reach` bytes of each canary, and mends them so that damage is told once.
+    /// Checks up to `reach` bytes of each canary. It repairs any damage, so that each is reported
+    /// only once.
     ///
     /// # Safety
     /// As for `is_intact`.
@@ -120,13 +122,13 @@ impl Block {
     }
 }
 
-/// `usual` is the likeliest length, for which the loop is unrolled.
+/// Whether all these bytes still hold poison. The loop is unrolled for the length `usual`.
 ///
 /// # Safety
 /// The bytes must be mapped.
 #[inline(always)]
 unsafe fn is_poison((start, len): (*mut u8, usize), usual: usize) -> bool {
-    // Not `memcmp`: its masked loads are very slow next to a closed page.
+    // This avoids `memcmp`, whose masked loads are very slow next to a closed page.
     let check = |len| {
         // SAFETY: the caller's promise.
         let (words, rest) = unsafe { std::slice::from_raw_parts(start, len) }.as_chunks::<8>();

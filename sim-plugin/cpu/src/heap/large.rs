@@ -1,7 +1,8 @@
 //! Allocations on pages of their own, with closed pages around them.
 //!
-//! Freeing closes the pages but keeps them for a while, since touching new pages costs far more than
-//! copying to them. New blocks are placed ever further on, so addresses come round late.
+//! Freeing closes the pages but keeps them for reuse, since faulting in new pages costs far more
+//! than copying to them. New blocks get ever higher addresses, so that an address is reused as late
+//! as possible.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -31,17 +32,16 @@ pub struct Large {
     kept: VecDeque<Range<usize>>,
     /// Where the search for room goes on.
     next: usize,
-    /// Where it starts over. Under a limit on address space that is early, since all that the search
-    /// has passed stays mapped.
-    turning_point: usize,
+    /// Where that search wraps around. Under a limit on address space it does so early, since all
+    /// that the search has passed stays mapped.
+    wrap_at: usize,
 }
 
 impl Large {
     pub fn new(addresses: Range<usize>) -> Self {
-        let turning_point =
-            addresses.start + limits::share_of_address_space(addresses.len(), (1, 16));
+        let wrap_at = addresses.start + limits::share_of_address_space(addresses.len(), (1, 16));
         let (extents, kept) = Default::default();
-        Self { next: addresses.start, turning_point, addresses, extents, kept }
+        Self { next: addresses.start, wrap_at, addresses, extents, kept }
     }
 
     pub fn allocate(&mut self, space: &Space, request: &Allocation) -> Result<Option<Block>> {
@@ -57,18 +57,18 @@ impl Large {
         Ok(Some(block))
     }
 
-    /// Kept pages of about the right size, but not those freed last: stale pointers are likeliest there.
+    /// Takes kept pages of about the right size. It skips those that were freed last, since stale
+    /// pointers most likely point there.
     fn take_kept(&mut self, len: usize) -> Option<Range<usize>> {
         let mut older = self.kept.iter().take(self.kept.len().saturating_sub(1));
         let index = older.position(|pages| (len..=len + len / 4).contains(&pages.len()))?;
         self.kept.remove(index)
     }
 
-    /// Sets aside closed pages of zeros.
+    /// Reserves `len` bytes of closed pages that read as zeros, and returns their address.
     pub fn reserve(&mut self, space: &Space, len: usize) -> Option<usize> {
         let is_mapped = |start: &usize| space.map(*start..start + len + GUARD_BYTES).is_ok();
-        let further_on =
-            self.find_room(self.next, len).filter(|start| start + len <= self.turning_point);
+        let further_on = self.find_room(self.next, len).filter(|start| start + len <= self.wrap_at);
         let start = further_on.filter(is_mapped).or_else(|| {
             for pages in std::mem::take(&mut self.kept) {
                 self.evict(space, pages.start);

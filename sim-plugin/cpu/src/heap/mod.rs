@@ -1,4 +1,6 @@
-//! Allocations that end at a guard, start out poisoned and are reused late.
+//! Device memory that exposes mistakes: an allocation ends at a guard page, starts out poisoned,
+//! and is not reused soon after it is freed. A page is called *closed* here while kernels cannot
+//! access it.
 //!
 //! All bookkeeping is in the program's own memory, where no kernel in a device process can damage it.
 
@@ -16,16 +18,18 @@ use block::CANARY_BYTES;
 pub use block::{Block, Damage};
 use large::{GUARD_BYTES, Large};
 pub use small::GUARDS;
-use small::{Slot, Small, Stocks};
+use small::{FreeLists, Slot, Small};
 pub use space::{Layout, RESERVE, Space};
 
-/// How much of a canary is checked after each kernel. A loop that runs over starts there.
+/// How many bytes of each canary are checked after a kernel. A loop that overruns its data writes
+/// those nearest to it first.
 const NEAREST_BYTES: usize = 8;
 
-/// Under one lock, because each atomic operation shows in the cost of a small allocation.
-struct Ledger {
+/// The heap's use and its free lists. They share one lock, because each atomic operation shows in
+/// the cost of a small allocation.
+struct HeapState {
     in_use: usize,
-    stocks: Stocks,
+    free_lists: FreeLists,
 }
 
 /// The most bytes that a heap hands out at a time.
@@ -39,13 +43,13 @@ pub struct Capacity {
 pub struct Heap {
     space: Space,
     capacity: Capacity,
-    ledger: Mutex<Ledger>,
+    state: Mutex<HeapState>,
     small: Small,
     large: Mutex<Large>,
 }
 
 #[inline]
-fn is_sound(&Allocation { size, align, offset, .. }: &Allocation) -> bool {
+fn is_valid(&Allocation { size, align, offset, .. }: &Allocation) -> bool {
     size > 0 && offset < align && align <= Allocation::MAX_ALIGN && align & (align - 1) == 0
 }
 
@@ -67,8 +71,8 @@ impl Heap {
         let [small, large] = space.areas();
         space.prefer_huge_pages(large.clone());
         let (small, large) = (Small::new(small), Large::new(large).into());
-        let ledger = Ledger { in_use: 0, stocks: Stocks::new(guards) }.into();
-        Self { space, capacity, ledger, small, large }
+        let state = HeapState { in_use: 0, free_lists: FreeLists::new(guards) }.into();
+        Self { space, capacity, state, small, large }
     }
 
     #[inline]
@@ -76,16 +80,17 @@ impl Heap {
         &self.space
     }
 
-    /// `is_overwritten` spares the poison, which nobody would see.
+    /// Allocates a block. If a copy is about to overwrite all of it, as `is_overwritten` says, it
+    /// is not poisoned.
     pub fn allocate(&self, request: &Allocation, is_overwritten: bool) -> Result<usize> {
         let Allocation { size, align, offset, .. } = *request;
-        if !is_sound(request) {
+        if !is_valid(request) {
             let cause =
                 format!("cannot allocate {size} bytes at offset {offset} from alignment {align}");
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
-        let mut ledger = lock(&self.ledger);
-        let in_use = ledger.in_use;
+        let mut state = lock(&self.state);
+        let in_use = state.in_use;
         if size > self.capacity.bytes - in_use {
             let Capacity { bytes, is_chosen } = self.capacity;
             let cause = format!(
@@ -97,14 +102,14 @@ impl Heap {
                 ..Error::new(ErrorKind::OutOfMemory, cause + remark)
             });
         }
-        let small = self.small.allocate(&self.space, &mut ledger.stocks, request);
-        ledger.in_use += size;
-        drop(ledger);
+        let small = self.small.allocate(&self.space, &mut state.free_lists, request);
+        state.in_use += size;
+        drop(state);
         let large = || {
             let placed = lock(&self.large).allocate(&self.space, request);
             placed
                 .and_then(|block| block.ok_or_else(no_addresses))
-                .inspect_err(|_| lock(&self.ledger).in_use -= size)
+                .inspect_err(|_| lock(&self.state).in_use -= size)
         };
         let block = small.map_or_else(large, Ok)?;
         // SAFETY: nobody else has the block yet.
@@ -118,19 +123,20 @@ impl Heap {
         // SAFETY: the block is not yet free for reuse.
         let mut inspect = |it: &Block| damage = unsafe { it.inspect(&self.space, CANARY_BYTES) };
         if self.small.addresses().contains(&address) {
-            let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+            let HeapState { in_use, free_lists } = &mut *lock(&self.state);
             let (slot, block) = self.small_starting_at(address)?;
             inspect(&block);
-            stocks.free(&self.space, slot);
+            free_lists.free(&self.space, slot);
             *in_use -= block.size;
         } else {
             let size = lock(&self.large).free(&self.space, address, &mut inspect)?;
-            lock(&self.ledger).in_use -= size;
+            lock(&self.state).in_use -= size;
         }
         Some(damage.map_or(Ok(()), Err))
     }
 
-    /// Meets orders for device memory until one cannot be met, and returns their number.
+    /// Allocates the leading requests for device memory, up to the first that fails. Returns how
+    /// many it did.
     #[inline]
     pub fn allocate_many(&self, orders: &mut [Order]) -> usize {
         let mut done = self.allocate_small(orders);
@@ -144,17 +150,17 @@ impl Heap {
         done
     }
 
-    /// The same under one lock, for as long as the orders are small.
+    /// Allocates the leading small requests, taking the heap's lock once. Returns how many it did.
     #[inline]
     fn allocate_small(&self, orders: &mut [Order]) -> usize {
-        let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+        let HeapState { in_use, free_lists } = &mut *lock(&self.state);
         for (done, Order { request, is_overwritten, address }) in orders.iter_mut().enumerate() {
             let fits =
                 request.kind == MemoryKind::Device && request.size <= self.capacity.bytes - *in_use;
-            if !(fits && is_sound(request)) {
+            if !(fits && is_valid(request)) {
                 return done;
             }
-            let Some(block) = self.small.allocate(&self.space, stocks, request) else {
+            let Some(block) = self.small.allocate(&self.space, free_lists, request) else {
                 return done;
             };
             *in_use += block.size;
@@ -165,17 +171,18 @@ impl Heap {
         orders.len()
     }
 
-    /// Frees allocations for as long as they are small and undamaged, and returns their number.
+    /// Frees the leading small allocations whose canaries are intact, taking the heap's lock once.
+    /// Returns how many it did. The caller frees the others one by one.
     #[inline]
     pub fn free_many(&self, addresses: &[DeviceAddr]) -> usize {
-        let Ledger { in_use, stocks } = &mut *lock(&self.ledger);
+        let HeapState { in_use, free_lists } = &mut *lock(&self.state);
         for (done, address) in addresses.iter().enumerate() {
             let Some((slot, block)) = self.small_starting_at(address.0) else { return done };
             // SAFETY: the block is live.
             if !unsafe { block.is_intact(&self.space, CANARY_BYTES) } {
                 return done;
             }
-            stocks.free(&self.space, slot);
+            free_lists.free(&self.space, slot);
             *in_use -= block.size;
         }
         addresses.len()
@@ -187,12 +194,13 @@ impl Heap {
         for slot in arguments.iter().filter_map(|it| self.small.slot_at(*it as usize)) {
             slot.mark_passed();
             if slot.can_close() {
-                lock(&self.ledger).stocks.close_if_freed(&self.space, slot);
+                lock(&self.state).free_lists.close_if_freed(&self.space, slot);
             }
         }
     }
 
-    /// Checks the allocations that a kernel's arguments point into, so that it gets the blame.
+    /// Checks the canaries of the allocations that a kernel's arguments point into. Doing so right
+    /// after the kernel ties the damage to that kernel.
     #[inline]
     pub fn damage_near(&self, arguments: &[u64]) -> Option<Damage> {
         for address in arguments.iter().map(|argument| *argument as usize) {
@@ -212,7 +220,8 @@ impl Heap {
         Some((slot, slot.live_block().filter(|block| block.start == address)?))
     }
 
-    /// Shows `look` the live allocation that holds `len` bytes at `address`.
+    /// Calls `look` with the live allocation that holds all of `len` bytes at `address`, if there
+    /// is one.
     #[inline(always)]
     pub fn holding<T>(&self, address: usize, len: usize, look: impl Fn(Block) -> T) -> Option<T> {
         // Each arm has its own copy of `look`, so that a small block can stay in registers.
@@ -225,7 +234,8 @@ impl Heap {
         }
     }
 
-    /// The allocation that an address most likely belongs with: a guard lies between two.
+    /// The allocation that an access to this address most likely meant. For an address in a guard,
+    /// that may be the allocation on either side.
     pub fn block_near(&self, address: usize) -> Option<Block> {
         let here = self.block_at(address);
         let guard = if self.small.addresses().contains(&address) { PAGE } else { GUARD_BYTES };

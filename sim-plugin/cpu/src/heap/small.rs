@@ -22,9 +22,10 @@ const MAX_BYTES: usize = 1 << 20;
 const GUARDED_CLASSES: usize = (MAX_BYTES / PAGE).ilog2() as usize + 1;
 const SMALLEST_PACKED: usize = 32;
 const PACKED_CLASSES: usize = (2 * MAX_BYTES / SMALLEST_PACKED).ilog2() as usize + 1;
-/// The least canary in a packed slot.
+/// The fewest bytes of canary after a block in a packed slot.
 const PACKED_GAP: usize = 16;
-/// The fewest and most guard pages that are closed in one go. It doubles, so few are closed in vain.
+/// The fewest and the most guard pages that one request closes. The number doubles with each
+/// request, so a short program closes few that it never needs.
 const GUARD_BATCH: (usize, usize) = (2, 64);
 /// A freed slot waits until this many others, or this many bytes of them, have been freed.
 const QUARANTINE: (usize, usize) = (64, 2 << 20);
@@ -32,7 +33,7 @@ const QUARANTINE: (usize, usize) = (64, 2 << 20);
 /// into it. Of those that kernels reach only through other memory, this many are closed at once.
 const CLOSED_WHEN_FREED: usize = 64;
 
-/// The guarded classes, and then the packed.
+/// All size classes: first those with a guard page, and then the packed ones.
 fn classes() -> impl Iterator<Item = Class> {
     let guarded = (0..GUARDED_CLASSES).map(|step| (PAGE << step, PAGE));
     let packed = (0..PACKED_CLASSES).map(|step| (SMALLEST_PACKED << step, 0));
@@ -40,8 +41,8 @@ fn classes() -> impl Iterator<Item = Class> {
     shapes.map(|(index, (room, guard))| Class { index, stride: room + guard, room })
 }
 
-/// The slots of one class that hold nothing.
-struct Stock {
+/// The free slots of one size class.
+struct FreeList {
     class: Class,
     /// Freed slots, the oldest first, and how many of them must wait.
     freed: VecDeque<usize>,
@@ -54,16 +55,17 @@ struct Stock {
     budget: usize,
 }
 
-/// All that changes in [`Small`] but its records, which change only with this in hand.
-pub struct Stocks {
-    by_class: Vec<Stock>,
+/// The mutable state of [`Small`], which lies behind the heap's lock. The slots' records change
+/// only under that lock too.
+pub struct FreeLists {
+    by_class: Vec<FreeList>,
     slabs_used: usize,
     closings_left: usize,
 }
 
-impl Stocks {
+impl FreeLists {
     pub fn new(guards: usize) -> Self {
-        let stock = |class: Class| Stock {
+        let list = |class: Class| FreeList {
             class,
             freed: VecDeque::new(),
             quarantine: (QUARANTINE.1 / class.room).min(QUARANTINE.0),
@@ -76,7 +78,7 @@ impl Stocks {
             },
         };
         Self {
-            by_class: classes().map(stock).collect(),
+            by_class: classes().map(list).collect(),
             slabs_used: 0,
             closings_left: CLOSED_WHEN_FREED,
         }
@@ -110,7 +112,7 @@ impl Small {
     pub fn allocate(
         &self,
         space: &Space,
-        stocks: &mut Stocks,
+        free_lists: &mut FreeLists,
         request: &Allocation,
     ) -> Option<Block> {
         let need = request.size + request.align - 1;
@@ -118,15 +120,15 @@ impl Small {
             return None;
         }
         let doublings = |need: usize, least: usize| ((need - 1) / least * 2 + 1).ilog2() as usize;
-        let (start, gap) = match self.take_slot(space, stocks, doublings(need, PAGE)) {
+        let (start, gap) = match self.take_slot(space, free_lists, doublings(need, PAGE)) {
             Some(start) => (start, 0),
             None => {
                 let packed = GUARDED_CLASSES + doublings(need + PACKED_GAP, SMALLEST_PACKED);
-                (self.take_slot(space, stocks, packed)?, PACKED_GAP)
+                (self.take_slot(space, free_lists, packed)?, PACKED_GAP)
             }
         };
         let slot = self.slot_at(start)?;
-        if slot.is_closed() && !reopen(space, stocks, slot) {
+        if slot.is_closed() && !reopen(space, free_lists, slot) {
             return None;
         }
         let limit = start + slot.class.room;
@@ -136,12 +138,12 @@ impl Small {
     }
 
     #[inline(always)]
-    fn take_slot(&self, space: &Space, stocks: &mut Stocks, class: usize) -> Option<usize> {
-        let stock = &mut stocks.by_class[class];
-        if stock.freed.len() > stock.quarantine {
-            stock.freed.pop_front()
-        } else if stock.budget > 0 {
-            self.take_fresh(space, stock, &mut stocks.slabs_used)
+    fn take_slot(&self, space: &Space, free_lists: &mut FreeLists, class: usize) -> Option<usize> {
+        let list = &mut free_lists.by_class[class];
+        if list.freed.len() > list.quarantine {
+            list.freed.pop_front()
+        } else if list.budget > 0 {
+            self.take_fresh(space, list, &mut free_lists.slabs_used)
         } else {
             None
         }
@@ -151,11 +153,11 @@ impl Small {
     fn take_fresh(
         &self,
         space: &Space,
-        stock: &mut Stock,
+        list: &mut FreeList,
         slabs_used: &mut usize,
     ) -> Option<usize> {
-        let Class { stride, room, .. } = stock.class;
-        if stock.fresh.is_empty() {
+        let Class { stride, room, .. } = list.class;
+        if list.fresh.is_empty() {
             if *slabs_used == self.slabs.len() {
                 return None;
             }
@@ -164,31 +166,31 @@ impl Small {
             // SAFETY: the slab is new.
             unsafe { space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full)) }
                 .ok()?;
-            self.slabs.set(*slabs_used, Slab::new(start, stock.class));
+            self.slabs.set(*slabs_used, Slab::new(start, list.class));
             *slabs_used += 1;
-            (stock.fresh, stock.guarded_end) = (start..start + SLAB_BYTES / stride * stride, start);
+            (list.fresh, list.guarded_end) = (start..start + SLAB_BYTES / stride * stride, start);
         }
-        let slot = stock.fresh.start;
-        if stock.class.is_guarded() && slot == stock.guarded_end {
+        let slot = list.fresh.start;
+        if list.class.is_guarded() && slot == list.guarded_end {
             let used = (slot - self.addresses.start) % SLAB_BYTES / stride;
             let count = used
                 .clamp(GUARD_BATCH.0, GUARD_BATCH.1)
-                .min(stock.fresh.len() / stride)
-                .min(stock.budget);
+                .min(list.fresh.len() / stride)
+                .min(list.budget);
             let guards =
                 Protection { access: Access::None, start: slot + room, len: PAGE, stride, count };
             // SAFETY: no allocation lies on a guard page. If the system has no mappings left, these
             // slots do without.
             let _ = unsafe { space.protect(guards) };
-            stock.guarded_end += count * stride;
+            list.guarded_end += count * stride;
         }
-        stock.fresh.start += stride;
-        stock.budget -= 1;
+        list.fresh.start += stride;
+        list.budget -= 1;
         Some(slot)
     }
 }
 
-impl Stocks {
+impl FreeLists {
     /// Takes back a slot that holds a live block.
     #[inline(always)]
     pub fn free(&mut self, space: &Space, slot: Slot<'_>) {
@@ -200,7 +202,8 @@ impl Stocks {
         }
     }
 
-    /// Closes a slot if it can be. With the stocks in hand, nobody takes it meanwhile.
+    /// Closes a slot that is free and has pages of its own. The heap's lock keeps others from
+    /// taking it meanwhile.
     #[cold]
     pub fn close_if_freed(&mut self, space: &Space, slot: Slot<'_>) {
         if slot.can_close() {
@@ -213,16 +216,17 @@ impl Stocks {
 
 /// Opens a slot that has just been taken, or else gives it back.
 #[cold]
-fn reopen(space: &Space, stocks: &mut Stocks, slot: Slot<'_>) -> bool {
+fn reopen(space: &Space, free_lists: &mut FreeLists, slot: Slot<'_>) -> bool {
     // SAFETY: the slot is the caller's.
     let is_open = unsafe { space.protect(slot.protection(Access::Full)) }.is_ok();
     if !is_open {
-        stocks.by_class[slot.class.index].freed.push_back(slot.start);
+        free_lists.by_class[slot.class.index].freed.push_back(slot.start);
     }
     is_open
 }
 
-/// A slot's record: zero until it is first used, then this bit, its block's offset and its size.
+/// A slot's record is zero until the slot is first used. It then holds this bit while the block is
+/// live, the block's offset from bit 32 on, and its size below that.
 const LIVE: u64 = 1 << 63;
 /// In the record of a freed slot whose pages are closed.
 const CLOSED: u64 = 1 << 62;
@@ -244,8 +248,8 @@ impl Class {
     }
 }
 
-/// The slabs of a heap, by their order in its address space. Their places take no memory until
-/// they are filled, which shows in the start-up time of a short program.
+/// The slabs of a heap, in the order of their addresses. The table starts out as untouched zeros,
+/// because initialising it would show in the start-up time of a short program.
 pub struct Slabs(Box<[AtomicPtr<Slab>]>);
 
 impl Slabs {
@@ -264,7 +268,7 @@ impl Slabs {
         unsafe { self.0.get(index)?.load(Ordering::Acquire).as_ref() }
     }
 
-    /// Fills an empty place.
+    /// Stores a slab at an index that has none yet.
     pub fn set(&self, index: usize, slab: Slab) {
         self.0[index].store(Box::into_raw(Box::new(slab)), Ordering::Release);
     }

@@ -59,9 +59,9 @@ impl Layout {
 const DEVICE_SHARE: (usize, usize) = (7, 16);
 const POOL_SHARE: (usize, usize) = (1, 16);
 
-/// Who opens and closes pages for kernels.
-enum Keeper {
-    /// Nobody: all pages are always open.
+/// Who changes the protection of the pages that kernels see.
+enum Protector {
+    /// Nobody does, since all pages are always accessible.
     None,
     ThisProcess,
     Device(Arc<DeviceProcess>),
@@ -72,7 +72,7 @@ pub struct Space {
     addresses: Range<usize>,
     layout: Layout,
     view: View,
-    keeper: Keeper,
+    protector: Protector,
     _reservation: Option<Mapping>,
 }
 
@@ -84,18 +84,18 @@ struct View {
 }
 
 /// The start of a part of the address space that Linux gives neither to programs nor to devices.
-const QUIET_START: usize = 0x3c00_0000_0000;
-static QUIET_END: AtomicUsize = AtomicUsize::new(QUIET_START);
+const SPACES_START: usize = 0x3c00_0000_0000;
+static SPACES_END: AtomicUsize = AtomicUsize::new(SPACES_START);
 
 /// Where to ask for `len` bytes that device processes can map too, with no neighbours but our own.
-fn quiet_address(len: usize) -> usize {
-    QUIET_END.fetch_add(len.next_multiple_of(1 << 30), Ordering::Relaxed)
+fn next_space_address(len: usize) -> usize {
+    SPACES_END.fetch_add(len.next_multiple_of(1 << 30), Ordering::Relaxed)
 }
 
 impl View {
     /// Maps a file, or else private zeros.
     fn new(layout: Layout, file: Option<BorrowedFd<'_>>, access: Access) -> io::Result<Self> {
-        let hint = quiet_address(layout.len());
+        let hint = next_space_address(layout.len());
         let map = |bytes: Range<usize>| match file {
             Some(file) => Mapping::part_of(hint + bytes.start, file, bytes, access),
             None => Mapping::private(hint + bytes.start, bytes.len(), access),
@@ -112,41 +112,45 @@ impl View {
 }
 
 impl Space {
-    /// Whether an address lies where spaces are put. Cheaper than asking each.
+    /// Whether an address lies in the range where all spaces are put. This is cheaper than asking
+    /// each space.
     #[inline]
     pub fn may_hold(address: usize) -> bool {
-        (QUIET_START..QUIET_END.load(Ordering::Relaxed)).contains(&address)
+        (SPACES_START..SPACES_END.load(Ordering::Relaxed)).contains(&address)
     }
 
-    fn of_view(view: View, layout: Layout, keeper: Keeper) -> Self {
+    fn of_view(view: View, layout: Layout, protector: Protector) -> Self {
         let addresses = view.start..view.start + layout.len();
-        Self { addresses, layout, view, keeper, _reservation: None }
+        Self { addresses, layout, view, protector, _reservation: None }
     }
 
-    /// For kernels that run in this process.
+    /// Makes a space for kernels that run in this process.
     pub fn private(layout: Layout) -> io::Result<Self> {
-        Ok(Self::of_view(View::new(layout, None, Access::None)?, layout, Keeper::ThisProcess))
+        Ok(Self::of_view(View::new(layout, None, Access::None)?, layout, Protector::ThisProcess))
     }
 
-    /// For memory with one address everywhere. Device processes map the file.
+    /// Makes the space for host and shared memory, which has the same addresses in every process.
+    /// Returns the file that device processes map.
     pub fn pool(layout: Layout) -> io::Result<(Self, OwnedFd)> {
         let layout = layout.within_limits(POOL_SHARE);
         let file = memory_file(c"simrun-pool", layout.len())?;
         let view = View::new(layout, Some(file.as_fd()), Access::Full)?;
-        Ok((Self::of_view(view, layout, Keeper::None), file))
+        Ok((Self::of_view(view, layout, Protector::None), file))
     }
 
-    /// For the device process that `start` starts, given the file and the address to map it at.
+    /// Makes the space of a device process. `start` starts that process, given the file and the
+    /// address at which to map it.
     pub fn remote(
         layout: Layout,
         start: impl FnOnce(OwnedFd, usize) -> Result<Arc<DeviceProcess>>,
     ) -> Result<(Self, Arc<DeviceProcess>)> {
         let layout = layout.within_limits(DEVICE_SHARE);
-        let hint = quiet_address(layout.len());
+        let hint = next_space_address(layout.len());
         let map = || {
             let file = memory_file(c"simrun-arena", layout.len())?;
             let view = View::new(layout, Some(file.as_fd()), Access::Full)?;
-            // Holding the device's addresses keeps them from others. They fault here either way.
+            // Reserving the device's addresses in the program keeps other mappings out of them. The
+            // host faults on them either way.
             let reserve = || Mapping::private(hint, layout.len(), Access::None);
             Ok((file, view, limits::address_space().is_none().then(reserve).transpose()?))
         };
@@ -155,9 +159,9 @@ impl Space {
         lock(&view.parts).iter().for_each(Mapping::keep_from_children);
         let first = reservation.as_ref().map_or(hint, Mapping::start);
         let process = start(file, first)?;
-        let (addresses, keeper) =
-            (first..first + layout.len(), Keeper::Device(Arc::clone(&process)));
-        Ok((Self { addresses, layout, view, keeper, _reservation: reservation }, process))
+        let (addresses, protector) =
+            (first..first + layout.len(), Protector::Device(Arc::clone(&process)));
+        Ok((Self { addresses, layout, view, protector, _reservation: reservation }, process))
     }
 
     #[inline]
@@ -200,10 +204,10 @@ impl Space {
     pub fn map(&self, pages: Range<usize>) -> io::Result<()> {
         self.with_part(&pages, |part, pages| {
             let len = pages.end - part.start();
-            match self.keeper {
+            match self.protector {
                 _ if len <= part.range().len() => Ok(()),
-                Keeper::ThisProcess => part.grow_private(len, Access::None),
-                Keeper::None | Keeper::Device(_) => part.grow_shared(len),
+                Protector::ThisProcess => part.grow_private(len, Access::None),
+                Protector::None | Protector::Device(_) => part.grow_shared(len),
             }
         })
     }
@@ -213,11 +217,11 @@ impl Space {
     /// # Safety
     /// The pages must be this space's, and those that close must not be in use.
     pub unsafe fn protect(&self, protection: Protection) -> Result<()> {
-        let outcome = match &self.keeper {
-            Keeper::None => Ok(()),
+        let outcome = match &self.protector {
+            Protector::None => Ok(()),
             // SAFETY: the caller's promise.
-            Keeper::ThisProcess => unsafe { protection.apply() },
-            Keeper::Device(process) => process.call(Command::Protect(protection))?,
+            Protector::ThisProcess => unsafe { protection.apply() },
+            Protector::Device(process) => process.call(Command::Protect(protection))?,
         };
         outcome.map_err(cannot("map device memory"))
     }

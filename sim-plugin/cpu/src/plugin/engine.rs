@@ -36,7 +36,7 @@ impl Engine {
     }
 
     /// Makes a request that has no result.
-    pub fn order(&self, request: Request, memory: &Memory) -> Result<()> {
+    pub fn request_without_result(&self, request: Request, memory: &Memory) -> Result<()> {
         let reply = self.request(request, &[], memory)?;
         reply.map(drop).map_err(|cause| Error::new(ErrorKind::Failed, cause))
     }
@@ -75,7 +75,7 @@ impl Engine {
         };
         if let Some(damage) = memory.heap.damage_near(arguments) {
             let stack = vec![Frame::in_some_image(Kernel(kernel).address())];
-            if !findings::note(|| RawFinding { stack, ..findings::damage(damage) }) {
+            if !findings::report(|| RawFinding { stack, ..findings::damage(damage) }) {
                 return Err(Error::new(ErrorKind::KernelFault, damage.to_string()));
             }
         }
@@ -88,8 +88,8 @@ impl Engine {
 fn explain(process: &DeviceProcess, error: Error, memory: &Memory) -> Error {
     process.explain(error, |message, crash| {
         let Some((cause, stack)) = crash else { return message };
-        let access = cause.access().map(|(kind, at)| (kind, at, memory.place(at)));
-        findings::note_cause(|| RawFinding { stack, ..findings::crash(cause, access) });
+        let access = cause.access().map(|(kind, at)| (kind, at, memory.classify(at)));
+        findings::report_failure(|| RawFinding { stack, ..findings::crash(cause, access) });
         access.map(|(.., place)| format!("{message}, which is {place}")).unwrap_or(message)
     })
 }
@@ -97,7 +97,8 @@ fn explain(process: &DeviceProcess, error: Error, memory: &Memory) -> Error {
 /// Runs kernels in the program's own process.
 pub struct InProgram {
     loader: Arc<Loader>,
-    /// Threads that libomp takes for initial threads, for launches from inside its parallel regions.
+    /// A channel to threads that libomp takes for initial threads. They run the kernels that the
+    /// launching thread cannot, such as those launched inside a parallel region.
     helpers: OnceLock<Client>,
     starting_helpers: Mutex<()>,
 }
@@ -132,7 +133,7 @@ impl InProgram {
         }
         let channel = Arc::new(Channel::local()?);
         let client = Client::new(Arc::clone(&channel));
-        spawn(c"simrun-lanes", move || {
+        spawn(c"simrun-server", move || {
             // SAFETY: only `launch` sends commands.
             let _ = serve(&channel, |command| status_of(unsafe { run(command) }));
             channel.close();

@@ -33,47 +33,51 @@ pub fn add_image(base: usize, origin: &str) {
     images.push((base, known.unwrap_or_else(|| origin.to_owned().leak())));
 }
 
-/// Leaves a raw finding for the runtime. False if nobody listens.
+/// Hands a finding to the runtime, which reports it when the operation returns. Returns false if no
+/// runtime is connected.
 #[cold]
-pub fn note(raw: impl FnOnce() -> RawFinding) -> bool {
+pub fn report(raw: impl FnOnce() -> RawFinding) -> bool {
     reporter().map(|reporter| raw().send(reporter, Urgency::OnReturn)).is_some()
 }
 
-/// The same for a mistake that makes the operation in progress fail.
+/// Hands over a finding that makes the operation in progress fail.
 #[cold]
-pub fn note_cause(raw: impl FnOnce() -> RawFinding) {
-    note(|| RawFinding { fails_operation: true, ..raw() });
+pub fn report_failure(raw: impl FnOnce() -> RawFinding) {
+    report(|| RawFinding { fails_operation: true, ..raw() });
 }
 
-/// The mistake of using an address that is `place` as device memory. `act` is "the kernel read".
-pub fn misuse(act: &str, address: usize, place: Place) -> RawFinding {
+/// The finding for using an address as device memory although it is `place`. `act` begins its
+/// message, as in "the kernel read".
+pub fn misuse(act: &str, address: usize, place: AddressKind) -> RawFinding {
     let (kind, what) = match place {
-        Place::Host => (Kind::HostPointerOnDevice, "host memory"),
-        Place::OtherDevice(_) => (Kind::WrongDevice, "another device's memory"),
-        Place::Allocation { block, .. } if block.was_freed_at(address) => {
+        AddressKind::Host => (Kind::HostPointerOnDevice, "host memory"),
+        AddressKind::OtherDevice(_) => (Kind::WrongDevice, "another device's memory"),
+        AddressKind::Allocation { block, .. } if block.was_freed_at(address) => {
             (Kind::UseAfterFree, "device memory that has been freed")
         }
-        Place::Unallocated { was_used: true, .. } => {
+        AddressKind::Unallocated { was_used: true, .. } => {
             (Kind::UseAfterFree, "device memory that has been freed")
         }
-        Place::Allocation { block, .. } if address < block.start => {
+        AddressKind::Allocation { block, .. } if address < block.start => {
             (Kind::OutOfBounds, "memory before the start of its data")
         }
-        Place::Allocation { .. } | Place::Variable { .. } => {
+        AddressKind::Allocation { .. } | AddressKind::Variable { .. } => {
             (Kind::OutOfBounds, "memory past the end of its data")
         }
-        Place::Unallocated { .. } => (Kind::OutOfBounds, "device memory outside any allocation"),
-        Place::Null => (Kind::DeviceFault, "a null pointer's address"),
-        Place::Unmapped => (Kind::DeviceFault, "an address that is no memory at all"),
+        AddressKind::Unallocated { .. } => {
+            (Kind::OutOfBounds, "device memory outside any allocation")
+        }
+        AddressKind::Null => (Kind::DeviceFault, "a null pointer's address"),
+        AddressKind::Unmapped => (Kind::DeviceFault, "an address that is no memory at all"),
     };
     about(RawFinding::new(kind, format!("{act} {what}")), address, place)
 }
 
 /// Adds what is known of the address that a raw finding concerns.
-pub fn about(raw: RawFinding, address: usize, place: Place) -> RawFinding {
+pub fn about(raw: RawFinding, address: usize, place: AddressKind) -> RawFinding {
     let allocation = match place {
-        Place::Allocation { block: Block { start, size, .. }, .. }
-        | Place::Variable { start, size, .. } => Some(start..start + size),
+        AddressKind::Allocation { block: Block { start, size, .. }, .. }
+        | AddressKind::Variable { start, size, .. } => Some(start..start + size),
         _ => None,
     };
     let notes = vec![format!("address {address:#x} is {place}")];
@@ -81,14 +85,14 @@ pub fn about(raw: RawFinding, address: usize, place: Place) -> RawFinding {
 }
 
 /// A kernel's crash. `access` is what it tried with which address, if it crashed on one.
-pub fn crash(cause: Cause, access: Option<(AccessKind, usize, Place)>) -> RawFinding {
+pub fn crash(cause: Cause, access: Option<(AccessKind, usize, AddressKind)>) -> RawFinding {
     let description = Failure::Crash(cause).to_string();
     match access {
-        Some((_, _, place @ (Place::Null | Place::Unmapped))) => {
+        Some((_, _, place @ (AddressKind::Null | AddressKind::Unmapped))) => {
             RawFinding::new(Kind::DeviceFault, format!("{description}, which is {place}"))
         }
         Some((kind, address, place))
-            if kind != AccessKind::Jump || matches!(place, Place::Host) =>
+            if kind != AccessKind::Jump || matches!(place, AddressKind::Host) =>
         {
             let help = (kind == AccessKind::Jump).then(|| {
                 "declare the function with `declare target indirect`, or take its address on the device".into()
@@ -111,7 +115,7 @@ pub fn damage(damage: Damage) -> RawFinding {
 /// What an address is to one device. It displays as the end of a sentence that begins "it is".
 /// Nothing about it allocates, so a signal handler may use it.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum AddressKind {
     Null,
     /// In or near an allocation in the memory that `heap` names.
     Allocation {
@@ -134,7 +138,7 @@ pub enum Place {
     Unmapped,
 }
 
-impl Place {
+impl AddressKind {
     /// Whether it lies in a live allocation or a variable.
     pub fn is_inside(&self) -> bool {
         match self {
@@ -157,7 +161,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for AddressKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Null => f.write_str("a null pointer"),

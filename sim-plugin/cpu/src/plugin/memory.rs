@@ -11,7 +11,7 @@ use simrun_sys::fork::Generation;
 use simrun_sys::process::file_identity;
 use simrun_sys::{PAGE, lock, read, write};
 
-use super::findings::{self, Place};
+use super::findings::{self, AddressKind};
 use crate::cannot;
 use crate::heap::{Capacity, Heap, Layout, Space};
 use crate::process::DeviceProcess;
@@ -24,11 +24,12 @@ pub struct Variable {
     pub view: usize,
 }
 
+/// One device's memory.
 pub struct Memory {
-    pub family: Arc<Family>,
+    pub group: Arc<DeviceGroup>,
     pub index: u32,
     pub heap: Heap,
-    /// The process that the memory is lost with.
+    /// The device's process, if it has one. The memory is lost when that process ends.
     process: Option<Arc<DeviceProcess>>,
     /// Whether kernels can reach all of the program's memory.
     unified: bool,
@@ -37,7 +38,8 @@ pub struct Memory {
     pins: Mutex<Vec<(usize, usize)>>,
 }
 
-const SWAPPED: &str = "check that each pointer goes with the number of the device that holds it";
+const WRONG_DEVICE_HELP: &str =
+    "check that each pointer goes with the number of the device that holds it";
 
 fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)
@@ -45,22 +47,22 @@ fn invalid(cause: String) -> Error {
 
 impl Memory {
     pub fn new(
-        family: Arc<Family>,
+        group: Arc<DeviceGroup>,
         index: u32,
         heap: Heap,
         process: Option<Arc<DeviceProcess>>,
         unified: bool,
     ) -> Arc<Self> {
         let (variables, pins) = Default::default();
-        let memory = Arc::new(Self { family, index, heap, process, unified, variables, pins });
-        memory.family.add(index, &memory);
+        let memory = Arc::new(Self { group, index, heap, process, unified, variables, pins });
+        memory.group.add(index, &memory);
         memory
     }
 
     /// Fails if the device is lost, or belongs to this process's parent.
     #[inline]
     pub fn check_usable(&self) -> Result<()> {
-        if self.family.generation.has_forked() {
+        if self.group.generation.has_forked() {
             let cause = "the device was started before fork() and belongs to the parent process";
             return Err(Error::new(ErrorKind::Lost, cause));
         }
@@ -68,7 +70,7 @@ impl Memory {
     }
 
     fn heap_for(&self, kind: MemoryKind) -> &Heap {
-        if kind == MemoryKind::Device { &self.heap } else { &self.family.pool }
+        if kind == MemoryKind::Device { &self.heap } else { &self.group.pool }
     }
 
     pub fn allocate(&self, request: &Allocation) -> Result<DeviceAddr> {
@@ -77,11 +79,13 @@ impl Memory {
 
     pub fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {
         match self.heap_for(kind).free(address.0) {
-            Some(Err(damage)) if !findings::note(|| findings::damage(damage)) => {
+            Some(Err(damage)) if !findings::report(|| findings::damage(damage)) => {
                 Err(Error::new(ErrorKind::KernelFault, damage.to_string()))
             }
             Some(_) => Ok(()),
-            None => Err(invalid(format!("cannot free {address}: it is {}", self.place(address.0)))),
+            None => {
+                Err(invalid(format!("cannot free {address}: it is {}", self.classify(address.0))))
+            }
         }
     }
 
@@ -100,10 +104,11 @@ impl Memory {
         self.find(at, len).map_or_else(|| self.view_elsewhere(at.0, len), Ok)
     }
 
-    /// The same for an allocation or a variable alone, where none is no mistake.
+    /// Like `view`, but looks only at allocations and variables, and reports nothing if there is
+    /// none.
     #[inline]
     pub fn find(&self, DeviceAddr(at): DeviceAddr, len: usize) -> Option<*mut u8> {
-        for heap in [&self.heap, &self.family.pool] {
+        for heap in [&self.heap, &self.group.pool] {
             if heap.holding(at, len, drop).is_some() {
                 return Some(heap.space().view(at));
             }
@@ -112,34 +117,38 @@ impl Memory {
         (len <= size - (at - start)).then_some((view + (at - start)) as *mut u8)
     }
 
+    /// Accepts pinned or unified host memory as device memory. Any other address is an error, and
+    /// most are a finding.
     fn view_elsewhere(&self, at: usize, len: usize) -> Result<*mut u8> {
         let is_pinned =
             |&(start, size): &(usize, usize)| at >= start && len <= size.saturating_sub(at - start);
-        let place = self.place(at);
-        if matches!(place, Place::Host) && (self.unified || lock(&self.pins).iter().any(is_pinned))
+        let place = self.classify(at);
+        if matches!(place, AddressKind::Host)
+            && (self.unified || lock(&self.pins).iter().any(is_pinned))
         {
             return Ok(at as *mut u8);
         }
-        // A routine that refuses a null pointer or a stray number has answered it well enough.
-        if !matches!(place, Place::Null | Place::Unmapped) {
+        // For a null pointer or a stray number, the error that the routine returns is enough.
+        if !matches!(place, AddressKind::Null | AddressKind::Unmapped) {
             let act = format!("the device's end of a copy or fill of {len} bytes is in");
             let act = if place.is_inside() {
                 format!("a copy or fill of {len} bytes reaches")
             } else {
                 act
             };
-            let help = matches!(place, Place::Host).then(|| SWAPPED.into());
-            findings::note_cause(|| RawFinding { help, ..findings::misuse(&act, at, place) });
+            let help = matches!(place, AddressKind::Host).then(|| WRONG_DEVICE_HELP.into());
+            findings::report_failure(|| RawFinding { help, ..findings::misuse(&act, at, place) });
         }
         Err(invalid(format!(
             "the {len} bytes at {at:#x} are not all device memory: that address is {place}"
         )))
     }
 
-    /// Where the program finds both ends of a copy between its own memory and an allocation of this
-    /// device, as nearly all are. Other copies may be right too.
+    /// The fast path for the usual copy, between plain host memory and an allocation of this
+    /// device. Returns the host's and the device's end as the program sees them. `None` means only
+    /// that the copy needs the full checks.
     #[inline(always)]
-    pub fn plain_ends(
+    pub fn fast_path_ends(
         &self,
         host: HostAddr,
         DeviceAddr(at): DeviceAddr,
@@ -149,7 +158,7 @@ impl Memory {
 
         let is_doubtful = Space::may_hold(host.0)
             || space.claims(host.0)
-            || self.family.pool.space().claims(host.0);
+            || self.group.pool.space().claims(host.0);
         if is_doubtful || host.0 < PAGE || host.0.checked_add(len).is_none() {
             return None;
         }
@@ -160,18 +169,20 @@ impl Memory {
     #[inline]
     pub fn host_view(&self, at: HostAddr, len: usize) -> Result<*mut u8> {
         let is_device_memory = self.heap.space().claims(at.0);
-        if self.family.pool.space().claims(at.0) || is_device_memory && self.unified {
+        if self.group.pool.space().claims(at.0) || is_device_memory && self.unified {
             return self.view(DeviceAddr(at.0), len);
         }
-        let is_device_memory = is_device_memory || self.family.is_isolated_memory(at.0);
+        let is_device_memory = is_device_memory || self.group.is_isolated_memory(at.0);
         if is_device_memory || at.0 < PAGE || at.0.checked_add(len).is_none() {
-            let place = self.place(at.0);
+            let place = self.classify(at.0);
             if is_device_memory {
                 let message =
                     format!("the host's end of a copy of {len} bytes is in device memory");
                 let raw = RawFinding::new(Kind::DevicePointerOnHost, message);
-                let help = Some(SWAPPED.into());
-                findings::note_cause(|| findings::about(RawFinding { help, ..raw }, at.0, place));
+                let help = Some(WRONG_DEVICE_HELP.into());
+                findings::report_failure(|| {
+                    findings::about(RawFinding { help, ..raw }, at.0, place)
+                });
             }
             return Err(invalid(format!(
                 "the {len} bytes at {at} are not host memory: that address is {place}"
@@ -180,20 +191,24 @@ impl Memory {
         Ok(at.as_ptr())
     }
 
-    pub fn place(&self, address: usize) -> Place {
-        for (heap, name) in [(&self.heap, "device"), (&self.family.pool, "shared")] {
+    /// Works out what an address is to this device, for a message.
+    pub fn classify(&self, address: usize) -> AddressKind {
+        for (heap, name) in [(&self.heap, "device"), (&self.group.pool, "shared")] {
             if heap.space().addresses().contains(&address) {
-                let near = |block| Place::Allocation { heap: name, address, block };
+                let near = |block| AddressKind::Allocation { heap: name, address, block };
                 let nowhere =
-                    || Place::Unallocated { heap: name, was_used: heap.was_used(address) };
+                    || AddressKind::Unallocated { heap: name, was_used: heap.was_used(address) };
                 return heap.block_near(address).map_or_else(nowhere, near);
             }
         }
         if let Some((start, Variable { size, .. })) = self.variable_at(address) {
-            return Place::Variable { address, start, size };
+            return AddressKind::Variable { address, start, size };
         }
-        let owner = self.family.members().find(|other| other.owns(address));
-        owner.map_or_else(|| Place::outside(address), |other| Place::OtherDevice(other.index))
+        let owner = self.group.members().find(|other| other.owns(address));
+        owner.map_or_else(
+            || AddressKind::outside(address),
+            |other| AddressKind::OtherDevice(other.index),
+        )
     }
 
     fn variable_at(&self, address: usize) -> Option<(usize, Variable)> {
@@ -205,7 +220,7 @@ impl Memory {
         change(&mut write(&self.variables));
     }
 
-    /// Copies are as fast without pinning, so this only lets them name the range as device memory.
+    /// Pinning makes no copy faster here. It only lets a copy name the range as device memory.
     pub fn pin(&self, at: HostAddr, len: usize) -> Result<DeviceAddr> {
         self.host_view(at, len)?;
         lock(&self.pins).push((at.0, len));
@@ -221,10 +236,10 @@ impl Memory {
 }
 
 /// The latest devices to start, for callers that have no plugin at hand, such as a signal handler.
-static CURRENT: Mutex<Weak<Family>> = Mutex::new(Weak::new());
+static CURRENT: Mutex<Weak<DeviceGroup>> = Mutex::new(Weak::new());
 
 /// What the started devices of one plugin share.
-pub struct Family {
+pub struct DeviceGroup {
     pub generation: Generation,
     /// Host and shared memory: the program and every device see it at one address.
     pub pool: Heap,
@@ -234,19 +249,19 @@ pub struct Family {
     members: Box<[OnceLock<Weak<Memory>>]>,
 }
 
-impl Family {
+impl DeviceGroup {
     pub fn new(devices: usize, pool_capacity: Capacity) -> Result<Arc<Self>> {
         let (space, pool_file) = Space::pool(Layout::for_capacity(pool_capacity.bytes))
             .map_err(cannot("reserve address space for shared memory"))?;
-        let family = Arc::new(Self {
+        let group = Arc::new(Self {
             generation: Generation::current(),
             pool: Heap::new(space, pool_capacity, 0),
             pool_identity: file_identity(&pool_file),
             pool_file,
             members: (0..devices).map(|_| OnceLock::new()).collect(),
         });
-        *lock(&CURRENT) = Arc::downgrade(&family);
-        Ok(family)
+        *lock(&CURRENT) = Arc::downgrade(&group);
+        Ok(group)
     }
 
     pub fn current() -> Option<Arc<Self>> {

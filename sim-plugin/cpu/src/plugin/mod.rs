@@ -22,13 +22,13 @@ use crate::executor::Request;
 use crate::heap::{Capacity, GUARDS, Heap, Layout, RESERVE, Space};
 use crate::process::DeviceProcess;
 use engine::{Engine, InProgram};
-use memory::{Family, Memory};
+use memory::{DeviceGroup, Memory};
 use modules::Modules;
 
 struct SimPlugin {
     config: Result<Config>,
     device_executable: PathBuf,
-    family: Mutex<Option<Arc<Family>>>,
+    group: Mutex<Option<Arc<DeviceGroup>>>,
 }
 
 /// The virtual devices that `config` describes. `device_executable` is the path of `simrun-device`.
@@ -54,7 +54,7 @@ fn with_config(
 ) -> SimPlugin {
     let config = config
         .map_err(|cause| Error::new(ErrorKind::Failed, format!("{VARIABLE} is invalid: {cause}")));
-    SimPlugin { config, device_executable, family: Mutex::default() }
+    SimPlugin { config, device_executable, group: Mutex::default() }
 }
 
 fn machine_memory() -> u64 {
@@ -72,14 +72,14 @@ impl SimPlugin {
     }
 
     /// What this process's devices share. A forked child gets its own.
-    fn family(&self, devices: usize) -> Result<Arc<Family>> {
-        let mut family = lock(&self.family);
-        if let Some(family) = family.as_ref().filter(|family| !family.generation.has_forked()) {
-            return Ok(Arc::clone(family));
+    fn group(&self, devices: usize) -> Result<Arc<DeviceGroup>> {
+        let mut group = lock(&self.group);
+        if let Some(group) = group.as_ref().filter(|group| !group.generation.has_forked()) {
+            return Ok(Arc::clone(group));
         }
         simrun_sys::libomp::remove_marker_file();
-        let new = Family::new(devices, capacity(None))?;
-        std::mem::forget(family.replace(Arc::clone(&new)));
+        let new = DeviceGroup::new(devices, capacity(None))?;
+        std::mem::forget(group.replace(Arc::clone(&new)));
         Ok(new)
     }
 }
@@ -120,12 +120,12 @@ impl Plugin for SimPlugin {
             Error::new(ErrorKind::InvalidArgument, format!("there is no virtual device {index}"))
         })?;
         let capacity = capacity(settings.memory);
-        let family = self.family(config.devices.len())?;
+        let group = self.group(config.devices.len())?;
         let unified = requirements.contains(Requirements::UNIFIED_SHARED_MEMORY);
         Ok(Box::new(if unified || config.isolation == Isolation::None {
-            SimDevice::in_program(family, index, capacity, unified)?
+            SimDevice::in_program(group, index, capacity, unified)?
         } else {
-            SimDevice::in_process(family, index, capacity, &self.device_executable)?
+            SimDevice::in_process(group, index, capacity, &self.device_executable)?
         }))
     }
 
@@ -138,7 +138,7 @@ impl Plugin for SimPlugin {
     }
 
     fn view(&self, index: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
-        let memory = Family::current()?.member(index)?;
+        let memory = DeviceGroup::current()?.member(index)?;
         memory.find(address, len).map(|view| HostAddr::from_ptr(view))
     }
 }
@@ -155,7 +155,7 @@ struct Parts {
 impl SimDevice {
     /// A device whose kernels run in the program's process.
     fn in_program(
-        family: Arc<Family>,
+        group: Arc<DeviceGroup>,
         index: u32,
         capacity: Capacity,
         unified: bool,
@@ -163,15 +163,15 @@ impl SimDevice {
         let space =
             Space::private(Layout::for_capacity(capacity.bytes)).map_err(cannot(RESERVE))?;
         // These devices share the program's limit on mappings.
-        let heap = Heap::new(space, capacity, GUARDS / family.size().div_ceil(4));
-        let memory = Memory::new(family, index, heap, None, unified);
+        let heap = Heap::new(space, capacity, GUARDS / group.size().div_ceil(4));
+        let memory = Memory::new(group, index, heap, None, unified);
         let engine = InProgram::new(&memory).map_err(cannot("prepare for kernels"))?;
         Ok(Self::new(Engine::InProgram(engine), memory))
     }
 
     /// A device with a process of its own.
     fn in_process(
-        family: Arc<Family>,
+        group: Arc<DeviceGroup>,
         index: u32,
         capacity: Capacity,
         executable: &Path,
@@ -182,11 +182,11 @@ impl SimDevice {
         }
         let (space, process) =
             Space::remote(Layout::for_capacity(capacity.bytes), |arena, address| {
-                let pool = (family.pool_file()?, family.pool.space().addresses().start);
+                let pool = (group.pool_file()?, group.pool.space().addresses().start);
                 DeviceProcess::start(executable, (arena.as_fd(), address), pool)
             })?;
         let heap = Heap::new(space, capacity, GUARDS);
-        let memory = Memory::new(family, index, heap, Some(Arc::clone(&process)), false);
+        let memory = Memory::new(group, index, heap, Some(Arc::clone(&process)), false);
         signals::report_device_pointers();
         Ok(Self::new(Engine::Process(process), memory))
     }
@@ -213,7 +213,7 @@ impl SimDevice {
             }
             Route::OnDevice { from, to } => (memory.view(from, read)?, memory.view(to, written)?),
             Route::ToPeer { from, to, peer } => {
-                let peer = memory.family.member(peer).ok_or_else(|| {
+                let peer = memory.group.member(peer).ok_or_else(|| {
                     let cause = format!("virtual device {peer} has not started");
                     Error::new(ErrorKind::InvalidArgument, cause)
                 })?;
@@ -229,7 +229,7 @@ impl SimDevice {
 impl Drop for SimDevice {
     fn drop(&mut self) {
         // In a forked child, releasing anything would take it from the parent.
-        if !self.0.memory.family.generation.has_forked() {
+        if !self.0.memory.group.generation.has_forked() {
             // SAFETY: nothing uses the parts again.
             unsafe { ManuallyDrop::drop(&mut self.0) };
         }
@@ -253,7 +253,7 @@ impl Device for SimDevice {
     fn set_indirect_calls(&self, table: &[IndirectCall]) -> Result<()> {
         let Parts { engine, memory, .. } = self.usable()?;
         let pairs = table.iter().map(|call| (call.host.0, call.device.0)).collect();
-        engine.order(Request::SetIndirectCalls(pairs), memory)
+        engine.request_without_result(Request::SetIndirectCalls(pairs), memory)
     }
 
     fn construct(&self, module: ModuleId) -> Result<()> {
@@ -263,7 +263,7 @@ impl Device for SimDevice {
 
     fn unload(&self, module: ModuleId) -> Result<()> {
         // A forked child that simply exits has done nothing wrong.
-        if self.0.memory.family.generation.has_forked() {
+        if self.0.memory.group.generation.has_forked() {
             return Ok(());
         }
         let Parts { modules, engine, memory } = self.usable()?;
@@ -297,9 +297,9 @@ impl Device for SimDevice {
         let memory = &*self.usable()?.memory;
         for (done, &Transfer { route, len }) in transfers.iter().enumerate() {
             let ends = match route {
-                Route::ToDevice { from, to } => memory.plain_ends(from, to, len),
+                Route::ToDevice { from, to } => memory.fast_path_ends(from, to, len),
                 Route::FromDevice { from, to } => {
-                    memory.plain_ends(to, from, len).map(|(host, device)| (device, host))
+                    memory.fast_path_ends(to, from, len).map(|(host, device)| (device, host))
                 }
                 _ => None,
             };

@@ -13,7 +13,7 @@ use super::engine::Engine;
 use super::findings;
 use super::memory::{Memory, Variable};
 use crate::executor::{Kernel, Load, OpenMpUse, ParsedImage, Request, Symbol, SymbolKind};
-use crate::executor::{checker_board, find_libraries, stays_within};
+use crate::executor::{find_libraries, shadow_memory_path, stays_within};
 
 /// Pages of the arena that hold an image's variables, so that a copy to them is like any other.
 struct SharedData {
@@ -76,7 +76,7 @@ impl Modules {
             module: number,
             device_number,
             device_count,
-            checker_board: data.as_ref().and_then(|_| checker_board(&libraries)),
+            shadow_memory_path: data.as_ref().and_then(|_| shadow_memory_path(&libraries)),
             libraries,
             shared_data: data.as_ref().map(|data| data.address),
         };
@@ -113,7 +113,7 @@ impl Modules {
 
     pub fn construct(&self, module: ModuleId, engine: &Engine, memory: &Memory) -> Result<()> {
         self.get(module)?;
-        engine.order(Request::Construct(module.0), memory)
+        engine.request_without_result(Request::Construct(module.0), memory)
     }
 
     pub fn unload(&self, module: ModuleId, engine: &Engine, memory: &Memory) -> Result<()> {
@@ -121,7 +121,7 @@ impl Modules {
         lock(&self.loaded).remove(&module.0);
         memory
             .change_variables(|table| record.variables.iter().for_each(|it| _ = table.remove(it)));
-        engine.order(Request::Unload(module.0), memory)
+        engine.request_without_result(Request::Unload(module.0), memory)
     }
 
     pub fn kernel(&self, module: ModuleId, name: &str) -> Result<KernelId> {
@@ -153,8 +153,9 @@ impl Module {
             let bytes = unsafe { std::slice::from_raw_parts(start as *const u8, code.len()) };
             stays_within(bytes, kernel.wrapping_sub(start))
         };
-        let is_spared = self.openmp != OpenMpUse::None && self.code.as_ref().is_some_and(stays);
-        if is_spared { OpenMpUse::None } else { self.openmp }
+        let stays_in_image =
+            self.openmp != OpenMpUse::None && self.code.as_ref().is_some_and(stays);
+        if stays_in_image { OpenMpUse::None } else { self.openmp }
     }
 
     /// The address and size of an export.

@@ -1,5 +1,6 @@
-//! Faults in the program's own process: of a kernel that runs there, or of the host on a device
-//! address. Any other takes the course that it would have taken.
+//! Catches faults in the program's own process: those of a kernel that runs there, and those of the
+//! host on a device address. Any other signal is passed on to the program's own handler or to the
+//! default action.
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
@@ -8,8 +9,8 @@ use simrun_events::findings::{Kind, RawFinding, Stack};
 use simrun_sys::lock;
 use simrun_sys::thread::spawn;
 
-use super::findings::{self, Place};
-use super::memory::{Family, Memory};
+use super::findings::{self, AddressKind};
+use super::memory::{DeviceGroup, Memory};
 use crate::executor::crash::{self, Fault, Handler, SIGNALS};
 use crate::executor::{self, Loader};
 use crate::failure::{AccessKind, Cause};
@@ -18,7 +19,8 @@ use crate::failure::{AccessKind, Cause};
 static DEVICES: Mutex<Vec<(Weak<Loader>, Weak<Memory>)>> = Mutex::new(Vec::new());
 /// What the program had chosen for each of [`SIGNALS`], where this module has taken its place.
 static PREVIOUS: [OnceLock<libc::sigaction>; SIGNALS.len()] = [const { OnceLock::new() }; _];
-/// Held by the thread that reports: a whole team may crash alike. A signal stack has no room for it.
+/// Room for a stack trace, which is too large for a signal stack. Its lock also lets only one
+/// thread report when a whole team crashes.
 static TRACE: Mutex<Stack> = Mutex::new(Stack::EMPTY);
 
 pub fn report_crashes_of(loader: &Arc<Loader>, memory: &Arc<Memory>) {
@@ -63,7 +65,8 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
             // A handler that takes the signal alone ignores the other two registers.
             std::mem::transmute::<usize, Handler>(previous.sa_sigaction)(signal, info, context);
         } else if details.si_code <= 0 || signal == libc::SIGTRAP {
-            // Any other comes back by itself, from the instruction that a debugger wants to see.
+            // A fault needs no `raise`: its instruction runs again and faults again, which is where
+            // a debugger should stop.
             libc::raise(signal);
         }
     }
@@ -76,7 +79,7 @@ fn explain(fault: &Fault) {
             |loader: &Weak<Loader>| loader.upgrade().is_some_and(|it| it.holds(fault.instruction));
         devices.iter().find(|(loader, _)| runs_it(loader))?.1.upgrade()
     });
-    let owner = access.and_then(|(_, at)| Family::current()?.members().find(|it| it.owns(at)));
+    let owner = access.and_then(|(_, at)| DeviceGroup::current()?.members().find(|it| it.owns(at)));
     // A team thread inside the C library cannot be told from one of the program's.
     let in_kernel = fault.on_kernel_stack || running.is_some();
     if !in_kernel && owner.is_none() {
@@ -85,7 +88,7 @@ fn explain(fault: &Fault) {
     let memory = running.or(owner);
     let is_isolated = memory.as_ref().is_some_and(|memory| memory.is_isolated());
     let access = access.map(|(kind, at)| {
-        (kind, at, memory.map_or_else(|| Place::outside(at), |memory| memory.place(at)))
+        (kind, at, memory.map_or_else(|| AddressKind::outside(at), |memory| memory.classify(at)))
     });
     report(Some(fault), move || match access {
         Some((kind, address, place)) if !in_kernel && is_isolated => {
@@ -99,9 +102,9 @@ fn explain(fault: &Fault) {
     });
 }
 
-fn kernel_crash(cause: Cause, access: Option<(AccessKind, usize, Place)>) -> RawFinding {
+fn kernel_crash(cause: Cause, access: Option<(AccessKind, usize, AddressKind)>) -> RawFinding {
     // Here host memory is within a kernel's reach, so a fault on it has some other cause.
-    let access = access.filter(|(.., place)| !matches!(place, Place::Host));
+    let access = access.filter(|(.., place)| !matches!(place, AddressKind::Host));
     findings::crash(cause, access)
 }
 
@@ -113,7 +116,7 @@ fn report(fault: Option<&Fault>, raw: impl FnOnce() -> RawFinding + Send + 'stat
     crash::record_stack(fault, &mut trace);
     let stack = trace.frames();
     trace.clear();
-    // The rest needs more stack than a signal handler may have.
+    // Reporting needs more stack than a signal handler may have, so another thread does it.
     let (done, wait) = mpsc::channel::<()>();
     let tell = move || {
         let raw = RawFinding { stack, fails_operation: true, ..raw() };

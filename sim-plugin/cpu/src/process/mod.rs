@@ -24,14 +24,15 @@ use crate::cannot;
 use crate::channel::{Channel, Client, Command, outcome_of};
 use crate::executor::{Reply, Request};
 use crate::failure::{Cause, Failure};
-use monitor::{Ending, Plan, Report};
+use monitor::{MonitorStatus, SpawnOptions, Termination};
 use output::Output;
 
+/// The program's handle on a device process. Dropping it ends the process.
 pub struct DeviceProcess {
     client: Client,
-    life: Arc<Life>,
-    /// Held by the thread that has the channel's parcel.
-    parcel: Mutex<()>,
+    supervisor: Arc<Supervisor>,
+    /// Held by the thread that has the channel's payload.
+    payload: Mutex<()>,
     /// Why it ended, once that has been put in words.
     explanation: OnceLock<String>,
     /// Whether any image has code that could print. Looking for output after a launch takes system calls.
@@ -42,25 +43,30 @@ pub struct DeviceProcess {
 type Crash = (Cause, Vec<Frame>);
 
 /// A file of memory, and the address at which the device maps it.
-type Region<'a> = (BorrowedFd<'a>, usize);
+type SharedFile<'a> = (BorrowedFd<'a>, usize);
 
 impl DeviceProcess {
     /// Starts the process, and waits until it answers.
-    pub fn start(executable: &Path, arena: Region<'_>, pool: Region<'_>) -> Result<Arc<Self>> {
+    pub fn start(
+        executable: &Path,
+        arena: SharedFile<'_>,
+        pool: SharedFile<'_>,
+    ) -> Result<Arc<Self>> {
         let (channel, file) = Channel::create().map_err(cannot("make the device's channel"))?;
         let channel = Arc::new(channel);
         let (output, [stdout, stderr]) =
             Output::new().map_err(cannot("make the device's pipes"))?;
         let files = [stdout.as_fd(), stderr.as_fd(), file.as_fd(), arena.0, pool.0];
-        let plan = Plan::new(executable, files, [arena.1, pool.1]);
-        let life =
-            Life::begin(plan, Arc::clone(&channel), output).map_err(cannot("start a thread"))?;
-        end_with_program(&life);
-        let (parcel, explanation, may_print) = Default::default();
-        let process = Self { client: Client::new(channel), life, parcel, explanation, may_print };
+        let options = SpawnOptions::new(executable, files, [arena.1, pool.1]);
+        let supervisor = Supervisor::begin(options, Arc::clone(&channel), output)
+            .map_err(cannot("start a thread"))?;
+        end_with_program(&supervisor);
+        let (payload, explanation, may_print) = Default::default();
+        let process =
+            Self { client: Client::new(channel), supervisor, payload, explanation, may_print };
         match process.call(Command::Ping) {
             Ok(_) => {
-                process.life.follow_output().map_err(cannot("start a thread"))?;
+                process.supervisor.follow_output().map_err(cannot("start a thread"))?;
                 Ok(Arc::new(process))
             }
             Err(Error { message, .. }) => {
@@ -72,13 +78,13 @@ impl DeviceProcess {
 
     #[inline]
     pub fn check_alive(&self) -> Result<()> {
-        if self.life.is_over() { Err(self.loss()) } else { Ok(()) }
+        if self.supervisor.has_ended() { Err(self.lost_error()) } else { Ok(()) }
     }
 
     /// Sends a command. The outer error says that the process has ended, perhaps in the middle of it.
     #[inline]
     pub fn call(&self, command: Command<'_>) -> Result<io::Result<()>> {
-        self.client.call(command).map(outcome_of).map_err(|_| self.loss())
+        self.client.call(command).map(outcome_of).map_err(|_| self.lost_error())
     }
 
     /// Notes that an image is about to be loaded whose code could print.
@@ -90,26 +96,26 @@ impl DeviceProcess {
     #[inline]
     pub fn flush_output(&self) {
         if self.may_print.load(Ordering::Relaxed) {
-            self.life.output.flush();
+            self.supervisor.output.flush();
         }
     }
 
     /// Sends a request to the device's loader.
     pub fn request(&self, request: &Request, image: &[u8]) -> Result<Reply> {
-        let _parcel = lock(&self.parcel);
+        let _payload = lock(&self.payload);
         let channel = self.client.channel();
         let send = || {
-            // SAFETY: this thread has the parcel.
-            unsafe { channel.write_parcel(&[&serde_json::to_vec(request)?, image]) }
+            // SAFETY: this thread has the payload.
+            unsafe { channel.write_payload(&[&serde_json::to_vec(request)?, image]) }
         };
         if let Err(cause) = send() {
             return Ok(Err(cause.to_string()));
         }
-        let answered = self.call(Command::Parcel)?;
+        let answered = self.call(Command::Payload)?;
         self.flush_output();
-        // SAFETY: this thread has the parcel again.
+        // SAFETY: this thread has the payload again.
         let reply =
-            answered.and_then(|()| Ok(serde_json::from_slice(&unsafe { channel.parcel() }?)?));
+            answered.and_then(|()| Ok(serde_json::from_slice(&unsafe { channel.payload() }?)?));
         reply.map_err(cannot("talk to the device process"))
     }
 
@@ -132,22 +138,25 @@ impl DeviceProcess {
     /// The crash that has ended the process. Being killed from outside, or running out of threads, is no
     /// mistake of the program's, and so is no crash.
     fn crash(&self) -> Option<Crash> {
-        match (self.life.wait(), self.client.channel().failure()) {
+        match (self.supervisor.wait(), self.client.channel().failure()) {
             (_, Some((Failure::Crash(cause), stack))) => Some((cause, stack.frames())),
-            (Ending::Killed(libc::SIGSEGV), None) => Some((Cause::TeamStackOverflow, Vec::new())),
+            (Termination::Killed(libc::SIGSEGV), None) => {
+                Some((Cause::TeamStackOverflow, Vec::new()))
+            }
             _ => None,
         }
     }
 
+    /// The error for any operation once the process has ended.
     #[cold]
-    fn loss(&self) -> Error {
+    fn lost_error(&self) -> Error {
         wait_if_program_is_ending();
-        let ending = self.life.wait();
-        self.life.output.flush();
+        let termination = self.supervisor.wait();
+        self.supervisor.output.flush();
         let cause = match (self.explanation.get(), self.client.channel().failure()) {
             (Some(explanation), _) => format!("the device was lost earlier: {explanation}"),
             (None, Some((failure, _))) => failure.to_string(),
-            (None, None) => ending.to_string(),
+            (None, None) => termination.to_string(),
         };
         Error::new(ErrorKind::Lost, cause)
     }
@@ -155,93 +164,104 @@ impl DeviceProcess {
 
 impl Drop for DeviceProcess {
     fn drop(&mut self) {
-        self.life.ask_to_end();
-        self.life.ensure_end();
+        self.supervisor.ask_to_end();
+        self.supervisor.ensure_end();
     }
 }
 
 /// How long a process that was asked to end has for writing out its files.
-const GRACE: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-struct Life {
+/// The state of a device process, shared with the thread that starts it and waits for its end.
+struct Supervisor {
     generation: Generation,
     channel: Arc<Channel>,
     output: Arc<Output>,
-    report: Report,
-    over: AtomicBool,
-    ending: Mutex<Option<Ending>>,
+    report: MonitorStatus,
+    has_ended: AtomicBool,
+    termination: Mutex<Option<Termination>>,
     ended: Condvar,
 }
 
-impl Life {
-    /// Starts the process from a thread that lives as long as it does, and closes the channel after it.
-    fn begin(plan: Plan, channel: Arc<Channel>, output: Arc<Output>) -> io::Result<Arc<Self>> {
-        let (report, over, ending, ended) = Default::default();
-        let life = Arc::new(Self {
+impl Supervisor {
+    /// Starts the process from a thread that waits for its end and then closes the channel. The
+    /// thread must live that long, because the monitor is killed when its parent thread ends.
+    fn begin(
+        options: SpawnOptions,
+        channel: Arc<Channel>,
+        output: Arc<Output>,
+    ) -> io::Result<Arc<Self>> {
+        let (report, has_ended, termination, ended) = Default::default();
+        let supervisor = Arc::new(Self {
             generation: Generation::current(),
             channel,
             output,
             report,
-            over,
-            ending,
+            has_ended,
+            termination,
             ended,
         });
-        let watched = Arc::clone(&life);
+        let watched = Arc::clone(&supervisor);
         spawn(c"simrun-watch", move || {
-            let ending = plan.run(&watched.report);
-            *lock(&watched.ending) = Some(ending);
-            watched.over.store(true, Ordering::Release);
+            let termination = options.run(&watched.report);
+            *lock(&watched.termination) = Some(termination);
+            watched.has_ended.store(true, Ordering::Release);
             watched.ended.notify_all();
             watched.channel.close();
         })?;
-        Ok(life)
+        Ok(supervisor)
     }
 
-    /// Has the output of a process that has answered copied for as long as it lives.
+    /// Starts forwarding the output of a process that has answered its first command.
     fn follow_output(&self) -> io::Result<()> {
         self.output.follow(self.report.device())
     }
 
     #[inline]
-    fn is_over(&self) -> bool {
-        self.over.load(Ordering::Acquire)
+    fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::Acquire)
     }
 
     /// Waits until the process is gone.
-    fn wait(&self) -> Ending {
-        let mut ending = lock(&self.ending);
+    fn wait(&self) -> Termination {
+        let mut termination = lock(&self.termination);
         loop {
-            match *ending {
-                Some(ending) => return ending,
-                None => ending = unpoisoned(self.ended.wait(ending)),
+            match *termination {
+                Some(termination) => return termination,
+                None => termination = unpoisoned(self.ended.wait(termination)),
             }
         }
     }
 
+    /// Closes the channel, upon which the process writes out its files and exits.
     fn ask_to_end(&self) {
         self.channel.close();
     }
 
     /// Waits until the process is gone, and kills it if it takes too long.
     fn ensure_end(&self) {
-        drop(self.ended.wait_timeout_while(lock(&self.ending), GRACE, |ending| ending.is_none()));
+        drop(self.ended.wait_timeout_while(lock(&self.termination), GRACE_PERIOD, |termination| {
+            termination.is_none()
+        }));
         self.report.kill_device();
         self.wait();
         self.output.flush();
     }
 }
 
-static LIVES: Mutex<Vec<Weak<Life>>> = Mutex::new(Vec::new());
-/// The thread that has ended them, or zero.
+/// Every device process that this program has started.
+static SUPERVISORS: Mutex<Vec<Weak<Supervisor>>> = Mutex::new(Vec::new());
+/// The thread that is running `exit` and has ended the device processes, or zero.
 static EXITING_THREAD: AtomicI32 = AtomicI32::new(0);
 
-fn end_with_program(life: &Arc<Life>) {
-    let mut lives = lock(&LIVES);
-    lives.retain(|life| life.strong_count() > 0);
-    lives.push(Arc::downgrade(life));
+fn end_with_program(supervisor: &Arc<Supervisor>) {
+    let mut supervisors = lock(&SUPERVISORS);
+    supervisors.retain(|supervisor| supervisor.strong_count() > 0);
+    supervisors.push(Arc::downgrade(supervisor));
 }
 
-/// Other threads' kernels are cut short by the exit. Reporting that would change the exit status.
+/// Blocks for ever if another thread is exiting. The exit cuts this thread's kernel short, and
+/// reporting that would change the program's exit status.
 fn wait_if_program_is_ending() {
     let exiting = EXITING_THREAD.load(Ordering::Acquire);
     if exiting != 0 && exiting != rustix::thread::gettid().as_raw_pid() {
@@ -274,10 +294,14 @@ static DESTRUCTOR: extern "C" fn() = {
 extern "C" fn end_all() {
     // In a forked child the lock may be held for ever. The processes die with their program anyway.
     // `simrun-device` is linked with this code too, and there the list is always empty.
-    let Ok(lives) = LIVES.try_lock() else { return };
-    let ours =
-        || lives.iter().filter_map(Weak::upgrade).filter(|life| !life.generation.has_forked());
+    let Ok(supervisors) = SUPERVISORS.try_lock() else { return };
+    let ours = || {
+        supervisors
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|supervisor| !supervisor.generation.has_forked())
+    };
     EXITING_THREAD.store(rustix::thread::gettid().as_raw_pid(), Ordering::Release);
-    ours().for_each(|life| life.ask_to_end());
-    ours().for_each(|life| life.ensure_end());
+    ours().for_each(|supervisor| supervisor.ask_to_end());
+    ours().for_each(|supervisor| supervisor.ensure_end());
 }

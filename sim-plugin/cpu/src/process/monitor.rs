@@ -1,12 +1,12 @@
 //! Starts a device process that the program cannot see, and that cannot outlive it.
 //!
 //! ```text
-//! watching thread --clone--> monitor --posix_spawn--> device process
+//! supervising thread --clone--> monitor --posix_spawn--> device process
 //! ```
 //!
 //! A child that has called `exec` always shows up in its parent's `wait` and raises `SIGCHLD`. The
 //! monitor never calls it, and is cloned to end without a signal, so it does neither. It shares the
-//! program's memory rather than copying it, and borrows the thread-local storage of the watching thread,
+//! program's memory rather than copying it, and borrows the thread-local storage of the supervising thread,
 //! which only waits meanwhile. Each of the two processes is killed when its parent ends.
 
 use std::ffi::{CStr, CString, OsString, c_char, c_int, c_void};
@@ -28,14 +28,14 @@ const STACK_BYTES: usize = 256 << 10;
 
 /// How a device process has ended.
 #[derive(Clone, Copy, Debug)]
-pub enum Ending {
+pub enum Termination {
     /// It could not be started, for this error number.
     NotStarted(i32),
     Exited(i32),
     Killed(i32),
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for Termination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::NotStarted(error) => simrun_sys::limits::explain(io::Error::from_raw_os_error(error)).fmt(f),
@@ -55,20 +55,20 @@ impl fmt::Display for Ending {
 }
 
 /// How to start the process. The monitor must not allocate, so all is prepared here.
-pub struct Plan {
+pub struct SpawnOptions {
     program: u32,
     executable: CString,
     addresses: [CString; 2],
     environment: Vec<CString>,
-    /// What is to be its descriptors from 1 on: standard output and error, the channel, the arena and
-    /// the pool. They stay open until the device has answered or ended.
+    /// The files that become its descriptors 1 to 5: standard output and error, the channel, the
+    /// device's memory and the shared pool. They stay open until the device has answered or ended.
     files: [c_int; 5],
     processors: Option<CpuSet>,
 }
 
 /// What the monitor tells the program.
 #[derive(Default)]
-pub struct Report {
+pub struct MonitorStatus {
     /// The device's process id while it exists.
     device: AtomicI32,
     is_known: AtomicBool,
@@ -76,7 +76,7 @@ pub struct Report {
     status: AtomicI32,
 }
 
-impl Report {
+impl MonitorStatus {
     /// The id of a device process that has answered, or 0 if it has ended since.
     pub fn device(&self) -> u32 {
         // The device can answer before `posix_spawn` has returned to the monitor.
@@ -94,16 +94,16 @@ impl Report {
 }
 
 struct Job<'a> {
-    plan: &'a Plan,
+    options: &'a SpawnOptions,
     environment: &'a [*const c_char],
-    report: &'a Report,
+    report: &'a MonitorStatus,
 }
 
 fn c_string(text: impl Into<OsString>) -> CString {
     CString::new(text.into().into_vec()).unwrap_or_default()
 }
 
-impl Plan {
+impl SpawnOptions {
     pub fn new(executable: &Path, files: [BorrowedFd<'_>; 5], addresses: [usize; 2]) -> Self {
         let variables = simrun_sys::environment::for_helper_process().into_iter();
         let processors = bound_processors().map(|processors| {
@@ -125,9 +125,10 @@ impl Plan {
 
     /// Runs the process to its end. The calling thread must have the program's signals blocked, and the
     /// two processes inherit that: Ctrl-C and the like are for the program to act on.
-    pub fn run(&self, report: &Report) -> Ending {
-        let not_started =
-            |error: io::Error| Ending::NotStarted(error.raw_os_error().unwrap_or(libc::ENOMEM));
+    pub fn run(&self, report: &MonitorStatus) -> Termination {
+        let not_started = |error: io::Error| {
+            Termination::NotStarted(error.raw_os_error().unwrap_or(libc::ENOMEM))
+        };
         let stack = match Mapping::private(0, STACK_BYTES, Access::Full) {
             Ok(stack) => stack,
             Err(error) => return not_started(error),
@@ -137,7 +138,7 @@ impl Plan {
         }
         let variables = self.environment.iter().map(|variable| variable.as_ptr());
         let environment: Vec<_> = variables.chain([std::ptr::null()]).collect();
-        let mut job = Job { plan: self, environment: &environment, report };
+        let mut job = Job { options: self, environment: &environment, report };
         report.status.store(libc::SIGKILL, SeqCst);
         // A debugger would take the monitor for a thread of the program.
         let flags = libc::CLONE_VM | libc::CLONE_UNTRACED;
@@ -152,9 +153,11 @@ impl Plan {
         report.is_known.store(true, SeqCst);
         report.device.store(0, SeqCst);
         match (report.error.load(SeqCst), report.status.load(SeqCst)) {
-            (0, status) if libc::WIFEXITED(status) => Ending::Exited(libc::WEXITSTATUS(status)),
-            (0, status) => Ending::Killed(libc::WTERMSIG(status)),
-            (error, _) => Ending::NotStarted(error),
+            (0, status) if libc::WIFEXITED(status) => {
+                Termination::Exited(libc::WEXITSTATUS(status))
+            }
+            (0, status) => Termination::Killed(libc::WTERMSIG(status)),
+            (error, _) => Termination::NotStarted(error),
         }
     }
 }
@@ -162,14 +165,14 @@ impl Plan {
 extern "C" fn monitor(job: *mut c_void) -> c_int {
     // SAFETY: `run` keeps the job. This process has its own descriptors and signal actions.
     unsafe {
-        let Job { plan, environment, report } = *job.cast::<Job<'_>>();
+        let Job { options, environment, report } = *job.cast::<Job<'_>>();
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-        if libc::getppid() as u32 != plan.program {
+        if libc::getppid() as u32 != options.program {
             return 0;
         }
         libc::prctl(libc::PR_SET_NAME, c"simrun-monitor".as_ptr());
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        for (file, number) in plan.files.into_iter().zip(libc::STDOUT_FILENO..) {
+        for (file, number) in options.files.into_iter().zip(libc::STDOUT_FILENO..) {
             libc::dup2(file, number);
         }
         close_from(descriptor::POOL + 1);
@@ -177,7 +180,7 @@ extern "C" fn monitor(job: *mut c_void) -> c_int {
 
         let mut own_id = [0u8; 16];
         let _ = write!(&mut own_id[..], "{}", libc::getpid());
-        let (executable, [arena, pool]) = (plan.executable.as_ptr(), &plan.addresses);
+        let (executable, [arena, pool]) = (options.executable.as_ptr(), &options.addresses);
         let arguments =
             [executable, own_id.as_ptr().cast(), arena.as_ptr(), pool.as_ptr(), std::ptr::null()];
         let mut device = 0;

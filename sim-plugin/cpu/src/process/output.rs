@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use simrun_sys::{FIRST_FREE_DESCRIPTOR, limits, lock, process, stdio, thread};
 
-/// What a pipe holds, so that one read takes all that is in it.
+/// The capacity of a pipe, so that one read takes all that is in it.
 const PIPE_BYTES: usize = 64 << 10;
 
 unsafe extern "C" {
@@ -25,7 +25,8 @@ unsafe extern "C" {
 
 /// The program's ends of the two pipes.
 pub struct Output {
-    /// Held while bytes are on their way, so that whoever gets it next knows that they have arrived.
+    /// The lock is held while bytes are being copied, so its next holder knows that they have been
+    /// written.
     pipes: Mutex<[Pipe; 2]>,
     /// The device process, once it has started.
     device: AtomicU32,
@@ -69,7 +70,7 @@ impl Output {
         })
     }
 
-    /// Writes out all that the device has printed so far. False once it can print no more.
+    /// Writes out all that the device has printed so far. Returns false once it can print no more.
     pub fn flush(&self) -> bool {
         let mut pipes = lock(&self.pipes);
         let device = self.device.load(Ordering::Relaxed);
@@ -96,7 +97,7 @@ impl Pipe {
         is_same && open_to_read(&path).map(|descriptor| self.descriptor = descriptor).is_ok()
     }
 
-    /// Copies what is in the pipe. False at its end.
+    /// Copies what is in the pipe. Returns false once the pipe has ended.
     fn copy(&self) -> bool {
         let mut bytes = Vec::with_capacity(PIPE_BYTES);
         let read =

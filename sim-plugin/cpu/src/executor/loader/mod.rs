@@ -49,7 +49,7 @@ pub struct Load {
     /// another process can reach the image's variables.
     pub shared_data: Option<usize>,
     /// For an image with hooks, in a device process: the path of the checker's shadow memory.
-    pub checker_board: Option<String>,
+    pub shadow_memory_path: Option<String>,
 }
 
 /// A loaded image.
@@ -133,8 +133,8 @@ impl Loader {
         let earlier: Vec<_> = self.modules().iter().map(|(k, it)| (*k, Arc::clone(it))).collect();
         let mut binder = Binder::new(self, &load.libraries, &earlier);
         let imports = binder.bind_all(&image)?;
-        if let Some(board) = &load.checker_board {
-            attach_checker(&load.libraries, board, load.device_number)?;
+        if let Some(shadow_path) = &load.shadow_memory_path {
+            attach_checker(&load.libraries, shadow_path, load.device_number)?;
         }
         let (openmp, providers) = binder.finish();
         let numbers = providers.keys().copied().collect();
@@ -293,22 +293,22 @@ fn loaded_checker(libraries: &[Library]) -> Option<&'static Checker> {
 }
 
 /// In the program: the path of the memory that its checker shares with those of device processes.
-pub fn checker_board(libraries: &[Library]) -> Option<String> {
+pub fn shadow_memory_path(libraries: &[Library]) -> Option<String> {
     let path =
         simrun_sys::process::descriptor_path((loaded_checker(libraries)?.shadow_memory)()).ok()?;
     Some(path.to_string_lossy().into())
 }
 
 /// In a device process: has its checker open that memory.
-fn attach_checker(libraries: &[Library], board: &str, device: u32) -> Result<(), String> {
-    let path = CString::new(board).map_err(|error| error.to_string())?;
+fn attach_checker(libraries: &[Library], shadow_path: &str, device: u32) -> Result<(), String> {
+    let path = CString::new(shadow_path).map_err(|error| error.to_string())?;
     let Some(checker) = loaded_checker(libraries) else { return Ok(()) };
     // SAFETY: the path is a C string.
     match unsafe { (checker.attach)(path.as_ptr(), device) } {
         0 => Ok(()),
         error => {
             let cause = std::io::Error::from_raw_os_error(error);
-            Err(format!("the checker cannot open {board}: {cause}"))
+            Err(format!("the checker cannot open {shadow_path}: {cause}"))
         }
     }
 }

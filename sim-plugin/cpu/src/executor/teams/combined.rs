@@ -1,7 +1,7 @@
 //! Finds the parallel regions that cannot tell how many threads they have, so that fewer will do.
 //!
 //! A region must pass two tests. First, it must be a *combined loop*: the region of `distribute parallel
-//! for` or its kin, which holds nothing but its loop. Any other could count its threads with an atomic
+//! for` or the like, which holds nothing but its loop. Any other could count its threads with an atomic
 //! update. A region passes only by giving proof as it runs, so it starts out at its full size. With
 //! flang, the proof is a call of the routine for such loops. With clang, it is a thread's loop that does
 //! not start at zero: clang numbers the iterations of every loop from zero, and only a combined loop
@@ -32,18 +32,18 @@ fn entry_of(region: usize) -> &'static AtomicUsize {
 }
 
 /// Whether the region with this outlined function does the same with any number of threads.
-pub(super) fn is_blind_to_threads(region: usize) -> bool {
+pub(super) fn ignores_thread_count(region: usize) -> bool {
     entry_of(region).load(Relaxed) == region
 }
 
 /// Notes that the calling thread's region has proved to be a combined loop.
 pub(super) fn note_combined_loop() {
     let Team { region, launch, .. } = Team::current();
-    let is_news = |entry: usize| (entry & !MAY_ASK != region).then_some(region | MAY_ASK);
+    let if_unknown = |entry: usize| (entry & !MAY_ASK != region).then_some(region | MAY_ASK);
     // Only the first of the region's threads to come here examines it.
     if region != 0
-        && entry_of(region).fetch_update(Relaxed, Relaxed, is_news).is_ok()
-        && (launch.openmp < OpenMpUse::CountsThreads || calls_only_blind_routines(region))
+        && entry_of(region).fetch_update(Relaxed, Relaxed, if_unknown).is_ok()
+        && (launch.openmp < OpenMpUse::CountsThreads || calls_only_agnostic_routines(region))
     {
         entry_of(region).store(region, Relaxed);
     }
@@ -56,7 +56,7 @@ pub(crate) fn forget_combined_loops() {
 }
 
 /// The addresses of the imported routines that tell nothing about threads.
-fn blind_routines() -> MutexGuard<'static, BTreeSet<usize>> {
+fn thread_agnostic_routines() -> MutexGuard<'static, BTreeSet<usize>> {
     static ROUTINES: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
     lock(&ROUTINES)
 }
@@ -64,22 +64,23 @@ fn blind_routines() -> MutexGuard<'static, BTreeSet<usize>> {
 /// Notes what an image may do by calling a routine of the device or of a plain library.
 pub(crate) fn note_routine(address: usize, openmp: OpenMpUse) {
     if openmp < OpenMpUse::CountsThreads {
-        blind_routines().insert(address);
+        thread_agnostic_routines().insert(address);
     }
 }
 
-fn calls_only_blind_routines(function: usize) -> bool {
+fn calls_only_agnostic_routines(function: usize) -> bool {
     let segment_of = |address| loaded::find_map(|object| object.segment_at(address));
     let Some(segment) = segment_of(function) else { return false };
     // SAFETY: the function is running, so its image stays loaded.
     let code = unsafe { std::slice::from_raw_parts(segment.start as *const u8, segment.len()) };
-    let is_blind = |offset: &usize| {
+    let is_agnostic = |offset: &usize| {
         let pointer = segment.start.wrapping_add(*offset);
         let is_readable =
             segment_of(pointer).is_some_and(|it| pointer + size_of::<usize>() <= it.end);
         // SAFETY: the word lies in a loaded segment.
         is_readable
-            && blind_routines().contains(&unsafe { (pointer as *const usize).read_unaligned() })
+            && thread_agnostic_routines()
+                .contains(&unsafe { (pointer as *const usize).read_unaligned() })
     };
-    reach::exits(code, function - segment.start).is_some_and(|exits| exits.iter().all(is_blind))
+    reach::exits(code, function - segment.start).is_some_and(|exits| exits.iter().all(is_agnostic))
 }

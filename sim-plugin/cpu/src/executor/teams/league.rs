@@ -150,7 +150,7 @@ impl Team {
 
     /// Runs `work` once for each team of this team's league.
     fn run_league(self, work: &(dyn Fn() -> io::Result<()> + Sync)) {
-        pool::share_out(&self.shape, &|numbers| {
+        pool::run_teams(&self.shape, &|numbers| {
             if let Err(error) = self.run_as(numbers, work) {
                 stop_for_lack_of_threads(format_args!("there is no room for a stack: {error}"));
             }

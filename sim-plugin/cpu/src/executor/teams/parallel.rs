@@ -34,9 +34,9 @@ thread_local! {
     /// The `num_threads` of the region that the thread is about to start, or zero.
     static CLAUSE: Cell<u32> = const { Cell::new(0) };
     /// The size of the region for which libomp is gathering threads on this thread, or zero.
-    static GATHERING: Cell<u32> = const { Cell::new(0) };
+    static FORMING_TEAM: Cell<u32> = const { Cell::new(0) };
     /// Held from the start of a reduction to its end. It has no destructor, so it works during exit.
-    static TURN: Cell<Option<ManuallyDrop<MutexGuard<'static, ()>>>> = const { Cell::new(None) };
+    static REDUCTION_GUARD: Cell<Option<ManuallyDrop<MutexGuard<'static, ()>>>> = const { Cell::new(None) };
 }
 
 extern "C" fn push_threads(_: Location, _: c_int, threads: c_int) {
@@ -126,7 +126,7 @@ unsafe fn run_region(at: Location, clause: u32, body: usize, captures: &[u64]) {
     let (libomp, team) = (libomp(), Team::current());
     let mut threads = given_or(clause, count((libomp.max_threads)())).clamp(1, team.threads_left);
     let inside = Team { region: body, threads_left: team.threads_left / threads, ..team };
-    if combined::is_blind_to_threads(body) {
+    if combined::ignores_thread_count(body) {
         threads = threads.min(team.shape.enough_threads());
     }
     let region = Region { team: inside, captures };
@@ -136,7 +136,7 @@ unsafe fn run_region(at: Location, clause: u32, body: usize, captures: &[u64]) {
         (libomp.set_dynamic)(0);
     }
     pool::note_region();
-    GATHERING.set(threads);
+    FORMING_TEAM.set(threads);
     // SAFETY: the region outlasts its threads, and is what `run_thread` expects.
     unsafe {
         (libomp.push_threads)(at, openmp::thread_id(), threads as c_int);
@@ -149,7 +149,7 @@ unsafe fn run_region(at: Location, clause: u32, body: usize, captures: &[u64]) {
 }
 
 unsafe extern "C" fn run_thread(thread: *const c_int, number: *const c_int, region: Pointer) {
-    GATHERING.set(0);
+    FORMING_TEAM.set(0);
     // SAFETY: libomp passes on the region from `run_region`, with this thread's numbers.
     unsafe {
         let Region { team, captures } = *region.cast::<Region<'_>>();
@@ -171,7 +171,7 @@ unsafe extern "C" fn run_thread(thread: *const c_int, number: *const c_int, regi
 /// end the run with an error instead of being reported as the kernel's crash.
 pub fn stop_if_libomp_lacks_threads(signal: c_int) {
     if signal == libc::SIGABRT
-        && let threads @ 1.. = GATHERING.get()
+        && let threads @ 1.. = FORMING_TEAM.get()
     {
         stop_for_lack_of_threads(format_args!("libomp failed to form a team of {threads}"));
     }
@@ -180,7 +180,7 @@ pub fn stop_if_libomp_lacks_threads(signal: c_int) {
 /// The answer to a thread that is to combine its part with the result, and then end the reduction.
 const COMBINE: c_int = 1;
 
-/// libomp combines the parts within a region. It knows nothing of other teams, which take turns here.
+/// libomp combines the parts within a region. It knows nothing of other teams, which take a lock here.
 unsafe extern "C" fn begin_reduction<const WAITS: bool>(
     at: &Ident,
     thread: c_int,
@@ -192,7 +192,7 @@ unsafe extern "C" fn begin_reduction<const WAITS: bool>(
 ) -> c_int {
     let team = Team::current();
     let is_shared = team.shape.teams > 1 && (team.region == 0 || team.regions_share_results);
-    // Atomic updates by one team would race with another team that has its turn.
+    // Atomic updates by one team would race with another team that holds the lock.
     let at = if is_shared { &at.without(Ident::ATOMIC_REDUCTION) } else { at };
     let reduce = if WAITS { libomp().reduce } else { libomp().reduce_nowait };
     let answer = if team.region == 0 {
@@ -202,13 +202,13 @@ unsafe extern "C" fn begin_reduction<const WAITS: bool>(
         unsafe { reduce(at, thread, count, size, parts, combine, lock) }
     };
     if is_shared && answer == COMBINE {
-        TURN.set(Some(ManuallyDrop::new(pool::reduction_turn())));
+        REDUCTION_GUARD.set(Some(ManuallyDrop::new(pool::lock_reduction())));
     }
     answer
 }
 
 unsafe extern "C" fn end_reduction<const WAITS: bool>(at: Location, thread: c_int, lock: Pointer) {
-    drop(TURN.take().map(ManuallyDrop::into_inner));
+    drop(REDUCTION_GUARD.take().map(ManuallyDrop::into_inner));
     if Team::current().region != 0 {
         let end = if WAITS { libomp().end_reduce } else { libomp().end_reduce_nowait };
         // SAFETY: the compiler's arguments.

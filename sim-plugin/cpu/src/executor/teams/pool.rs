@@ -23,7 +23,8 @@ use super::shape::Shape;
 use crate::executor::crash;
 use crate::executor::stack::{KEEPS_OWN_STACK, on_large_stack};
 
-/// How often the watchdog looks. It counts these, so that a stop in a debugger does not pass for a stall.
+/// How often the watchdog checks its leagues. It counts ticks rather than time, so that a stop in a
+/// debugger does not pass for a stall.
 const TICK: Duration = Duration::from_millis(5);
 /// The most teams of one league that run at once.
 const MOST_RUNNERS: u32 = 1024;
@@ -35,8 +36,9 @@ const LARGE_STACKS_UNDER_A_LIMIT: u32 = 2;
 /// Runs the teams whose numbers it is given.
 type Work<'a> = dyn Fn(&mut dyn Iterator<Item = u32>) + Sync + 'a;
 
-/// Has `work` run each of a league's teams, on this thread and others, and waits for all.
-pub(super) fn share_out(shape: &Shape, work: &Work<'_>) {
+/// Runs each of a league's teams through `work`, on this thread and on workers, and waits for all
+/// of them.
+pub(super) fn run_teams(shape: &Shape, work: &Work<'_>) {
     if shape.teams == 1 {
         return work(&mut (0..1));
     }
@@ -75,8 +77,8 @@ pub(super) fn note_region() {
     }
 }
 
-/// Lets one team at a time combine its part of a reduction with the result.
-pub(super) fn reduction_turn() -> MutexGuard<'static, ()> {
+/// Takes the lock under which one team at a time combines its part of a reduction with the result.
+pub(super) fn lock_reduction() -> MutexGuard<'static, ()> {
     lock(&ThreadPool::get().reducing)
 }
 

@@ -1,4 +1,4 @@
-//! Whose turn it is on a lane.
+//! Hands a command slot back and forth between the client and the server, and waits for it.
 //!
 //! # Protocol
 //!
@@ -6,15 +6,15 @@
 //!
 //! | Bit | Meaning | Set by | Cleared by |
 //! |---|---|---|---|
-//! | `SERVER` | The lane's message belongs to the server; otherwise to the client | the client | the server |
+//! | `SERVER` | The slot's message belongs to the server; otherwise to the client | the client | the server |
 //! | `SLEEPING` | The side that waits is asleep, or about to be | the side that waits | the side that passes |
 //! | `CLOSED` | The server is gone, or has to go | anyone | nobody |
 //!
-//! 1. Only the side whose turn it is touches the message. Passing the turn releases its writes, and
-//!    seeing the turn acquires them.
+//! 1. Only the side that owns the slot touches the message. Handing the slot over releases that side's
+//!    writes, and seeing that the slot has arrived acquires them.
 //! 2. A waiter sleeps only on a value with `SLEEPING` set. Whoever changes such a value wakes it, so
 //!    no wake-up is lost, and no system call is made while both sides spin.
-//! 3. A turn counts before `CLOSED`: an answer given just before the end is still an answer.
+//! 3. Ownership is checked before `CLOSED`, so an answer that was given just before the end arrives.
 
 #![cfg_attr(loom, allow(unused, reason = "the models leave out waiting awake"))]
 
@@ -39,17 +39,17 @@ pub enum Side {
     Server = SERVER,
 }
 
-/// All zeros is the client's turn.
+/// Says which side owns a slot. All zeros means the client.
 #[derive(Default)]
 #[repr(C)]
-pub struct Turn {
+pub struct Handoff {
     word: AtomicU32,
-    /// The processor that each side last ran on. Only a hint for how to wait.
+    /// The processor on which each side last ran. It is only a hint for choosing how to wait.
     processors: [AtomicU32; 2],
 }
 
-impl Turn {
-    /// Hands the lane to `side`.
+impl Handoff {
+    /// Hands the slot to `side`.
     #[inline]
     pub fn pass_to(&self, side: Side) {
         self.processors[side as usize ^ 1].store(processor(), Ordering::Relaxed);
@@ -61,15 +61,15 @@ impl Turn {
         }
     }
 
-    /// Waits until the lane belongs to `side`.
+    /// Waits until the slot belongs to `side`.
     #[inline]
-    pub fn wait_for(&self, side: Side, patience: &Patience) -> Result<(), Closed> {
+    pub fn wait_for(&self, side: Side, backoff: &AdaptiveBackoff) -> Result<(), Closed> {
         let settled = |word: u32| word & SERVER == side as u32 || word & CLOSED != 0;
         let [ours, theirs] = [side as usize, side as usize ^ 1]
             .map(|index| self.processors[index].load(Ordering::Relaxed));
         // This only saves time, and reads the clock, which loom cannot replay.
         #[cfg(not(loom))]
-        patience.wait_awake(ours == theirs, matches!(side, Side::Server), || {
+        backoff.wait_awake(ours == theirs, matches!(side, Side::Server), || {
             settled(self.word.load(Ordering::Relaxed))
         });
         loop {
@@ -103,19 +103,21 @@ fn processor() -> u32 {
 
 /// The fewest rounds of spinning: a few microseconds, enough for a short kernel elsewhere.
 const SPINS: u32 = 128;
-/// A server always has at least this many doublings. It must outlast libomp's work between two
-/// `nowait` tasks, since a thread that yields among libomp's idle helpers is long in coming back.
+/// A server's limit on spinning is always doubled at least this many times. It must outlast
+/// libomp's work between two `nowait` tasks, because a thread that yields among libomp's idle
+/// helper threads waits long for its processor.
 const SERVER_DOUBLINGS: u32 = 2;
-/// After this many spins in vain in a row, only one wait in that many spins. The processor may be
-/// wanted by a thread of the kernel, or by another device.
+/// Once this many waits in a row have spun without success, only one wait in this many still spins.
+/// A thread of the kernel, or another device, may need the processor.
 const MISSES: u32 = 8;
-/// While spinning pays, its limit doubles up to this many times.
+/// Each wait that spinning ends doubles the limit on spinning, up to this many times.
 const MOST_DOUBLINGS: u32 = 4;
-/// How long to yield for: a little more than a wake-up costs.
+/// How long a waiter yields before it sleeps. This is a little more than a wake-up costs.
 const AWAKE: Duration = Duration::from_micros(100);
 /// A yield that takes this long gave a whole time slice to a busy thread.
 const TIME_SLICE: Duration = Duration::from_millis(1);
-/// The waits that go without yielding after that. A sleeper who is woken runs ahead of busy threads.
+/// After such a yield, this many waits skip yielding and sleep at once, because a thread that is
+/// woken runs ahead of busy ones.
 const PENALTY: u32 = 256;
 /// The waits on the other side's processor before the first move away. Each move doubles it.
 const SHARED_WAITS: u32 = 4;
@@ -123,11 +125,11 @@ const MOST_MOVES: u32 = 12;
 /// This many waits in a row that spinning ended show that the last move was a good one.
 const GOOD_RUN: u32 = 32;
 
-/// Only its owner uses it, so it need not change atomically.
+/// A counter that only one thread uses at a time, so that its updates need not be atomic.
 #[derive(Default)]
-struct Count(AtomicU32);
+struct Counter(AtomicU32);
 
-impl Count {
+impl Counter {
     fn get(&self) -> u32 {
         self.0.load(Ordering::Relaxed)
     }
@@ -142,24 +144,26 @@ impl Count {
     }
 }
 
-/// What one waiter has learnt about the machine's load. All zeros is a fresh one.
+/// Waits by spinning and then yielding, for as long as that has worked for this waiter's recent
+/// waits. All zeros is a new one. crossbeam's `Backoff` has fixed limits, and so cannot adapt to
+/// the load.
 #[derive(Default)]
-pub struct Patience {
-    waits_without_yielding: Count,
-    doublings: Count,
-    good_run: Count,
-    misses: Count,
-    shared_waits: Count,
-    moves: Count,
+pub struct AdaptiveBackoff {
+    waits_without_yielding: Counter,
+    doublings: Counter,
+    good_run: Counter,
+    misses: Counter,
+    shared_waits: Counter,
+    moves: Counter,
 }
 
-impl Patience {
+impl AdaptiveBackoff {
     /// Returns when `done`, or when sleeping has become the better way to wait. A server may leave
     /// a processor that it keeps sharing with its client.
     #[inline]
     pub fn wait_awake(&self, same_processor: bool, is_server: bool, done: impl Fn() -> bool) {
         // Spinning on the same processor would only keep the other side from running.
-        let is_apart = !same_processor || is_server && self.step_aside();
+        let is_apart = !same_processor || is_server && self.migrate();
         if is_apart && self.spin(is_server, &done) || done() {
             return;
         }
@@ -206,7 +210,7 @@ impl Patience {
     /// The scheduler leaves two threads together if every processor looks busy, as they do while
     /// libomp's idle helper threads yield in a loop. Each hand-over then waits for all of those.
     #[cold]
-    fn step_aside(&self) -> bool {
+    fn migrate(&self) -> bool {
         if self.shared_waits.raise_up_to(u32::MAX - 1) < SHARED_WAITS << self.moves.get() {
             return false;
         }
@@ -225,25 +229,26 @@ mod tests {
 
     #[test]
     fn closing_wakes_a_sleeper() {
-        let turn = Turn::default();
+        let handoff = Handoff::default();
         std::thread::scope(|scope| {
-            let server = scope.spawn(|| turn.wait_for(Side::Server, &Patience::default()));
-            while turn.word.load(Ordering::Relaxed) & SLEEPING == 0 {
+            let server =
+                scope.spawn(|| handoff.wait_for(Side::Server, &AdaptiveBackoff::default()));
+            while handoff.word.load(Ordering::Relaxed) & SLEEPING == 0 {
                 sync::yield_now();
             }
-            turn.close();
+            handoff.close();
             assert_eq!(server.join().unwrap(), Err(Closed));
         });
     }
 
     #[test]
     fn an_answer_before_the_end_counts_and_none_after_it() {
-        let (turn, patience) = (Turn::default(), Patience::default());
-        turn.pass_to(Side::Server);
-        turn.pass_to(Side::Client);
-        turn.close();
-        assert_eq!(turn.wait_for(Side::Client, &patience), Ok(()));
-        turn.pass_to(Side::Server);
-        assert_eq!(turn.wait_for(Side::Client, &patience), Err(Closed));
+        let (handoff, backoff) = (Handoff::default(), AdaptiveBackoff::default());
+        handoff.pass_to(Side::Server);
+        handoff.pass_to(Side::Client);
+        handoff.close();
+        assert_eq!(handoff.wait_for(Side::Client, &backoff), Ok(()));
+        handoff.pass_to(Side::Server);
+        assert_eq!(handoff.wait_for(Side::Client, &backoff), Err(Closed));
     }
 }
