@@ -264,8 +264,9 @@ mod tests {
         assert!(client.failure().is_none());
         let (kind, address) = (AccessKind::Write, usize::MAX);
         let crash = Failure::Crash(Cause::Access { signal: libc::SIGSEGV, kind, address });
-        assert!(server.record_failure(&crash, |stack| stack.push(0x1000)));
-        assert!(!server.record_failure(&Failure::System("later".into()), |stack| stack.push(1)));
+        let instruction = (Channel::create as *const ()).addr();
+        assert!(server.record_failure(&crash, |stack| stack.push(instruction)));
+        assert!(!server.record_failure(&Failure::System("later".into()), Stack::clear));
         let (failure, stack) = client.failure().unwrap();
         assert_eq!((failure, stack.frames().len()), (crash, 1));
     }
