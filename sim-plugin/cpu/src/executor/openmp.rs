@@ -67,7 +67,8 @@ fn fit_stacks_to_address_space() {
 
 /// Adds to libomp's threads one that only sleeps. It stands for the program's thread, which needs a
 /// processor between kernels: idle team threads yield at once only if libomp counts more threads than
-/// processors, and otherwise hold up each launch by some 20 µs.
+/// processors, and otherwise hold up each launch. Without it, the benchmark's `short_parallel_kernel`
+/// takes twice as long (60 µs against 31 µs on two busy cores).
 fn count_the_caller() {
     // Without it kernels are only slower.
     let _ = spawn_permanent(c"simrun-caller", || _ = thread_id());

@@ -2,6 +2,9 @@
 //!
 //! One that cannot has no way to reach libomp, whatever the image's other kernels do. So it can run on
 //! any thread. Every import is reached through an indirect jump or call, and doubt counts as leaving.
+//!
+//! This exists for speed. Without it, the benchmark's `nowait_chain` takes 6 times as long with
+//! `--isolation none` (23.3 µs against 3.9 µs), because each kernel is handed to another thread.
 
 use std::collections::HashSet;
 

@@ -6,11 +6,13 @@ use simrun_sys::PAGE;
 
 /// Both ends of a copy this large outgrow the cache. glibc goes by the cache of the whole processor,
 /// of which a virtual machine has a small share, and so reads each line before overwriting it.
+/// Without streaming, the benchmark's `map_64mib` takes 37% longer (22.2 ms against 16.2 ms).
 const STREAMED: usize = 32 << 20;
 const LINE: usize = 64;
 /// glibc copies more than this with `rep movsb`. On AMD's Zen 3 that is 17 times slower if, within
 /// their pages, the target lies less than `NEAR` bytes above the source. A copy back into a large
-/// block of `malloc` mostly does.
+/// block of `malloc` mostly does. Without copying in pieces, the benchmark's `map_256kib` takes
+/// 6 times as long (177 µs against 29 µs).
 const PIECE: usize = 2048;
 const NEAR: usize = 32;
 
