@@ -205,7 +205,7 @@ fn a_lack_of_threads_is_an_error_and_no_finding() {
             }}"#
         );
         for ran in run(&build(&source, ""), "") {
-            assert!(ran.status == Some(1) && ran.stdout.is_empty(), "{}", ran.shown());
+            assert!(ran.status == Some(2) && ran.stdout.is_empty(), "{}", ran.shown());
             assert!(
                 ran.stderr.contains("cannot start the threads that a kernel asks for"),
                 "{}",

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
-use simrun_events::findings::Stack;
+use simrun_events::findings::{Stack, UNTESTED_STATUS};
 use simrun_sys::stdio::try_flush_output;
 
 use super::stack::{self, Position};
@@ -118,5 +118,5 @@ pub(crate) fn stop(error: fmt::Arguments<'_>) -> ! {
     try_flush_output();
     IS_SAID.call_once(|| eprintln!("simrun: error: {error}"));
     // SAFETY: the call has no preconditions.
-    unsafe { libc::_exit(1) }
+    unsafe { libc::_exit(UNTESTED_STATUS) }
 }
