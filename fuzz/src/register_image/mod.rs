@@ -6,7 +6,7 @@ mod inert;
 mod input;
 mod seeds;
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 
 use inert::Inert;
 use input::Input;
@@ -50,7 +50,7 @@ pub fn run(bytes: &[u8]) {
 /// The outcome of the registration, and then of each launch on each device.
 pub fn outcomes(bytes: &[u8]) -> Vec<Result<()>> {
     let Some(input) = Input::new(bytes) else { return Vec::new() };
-    let plugins = PLUGINS.lock().unwrap_or_else(PoisonError::into_inner);
+    let plugins = simrun_sys::lock(&PLUGINS);
     let slots = plugins.iter().map(Inert::slot).collect();
     let sound_image = &*SOUND_IMAGE;
     crate::in_proportion(bytes, || {

@@ -49,7 +49,7 @@ pub(crate) fn stop_for(error: &Error, cause: Explanation, message: impl Display)
 
 /// Ends it from beside a thread that has crashed, perhaps with a stream locked.
 pub(crate) fn end_after_crash() -> ! {
-    end_after(EXIT_STATUS, flush_output)
+    end_after(EXIT_STATUS, simrun_sys::stdio::try_flush_output)
 }
 
 fn flush_all_streams() {
@@ -69,22 +69,6 @@ fn end_after(status: i32, last_words: impl FnOnce()) -> ! {
     findings::before_stop();
     simrun_sys::libomp::remove_marker_file();
     findings::exit_at_once(status)
-}
-
-/// Writes out what the program has printed, unless a thread that may have crashed is printing.
-pub(crate) fn flush_output() {
-    unsafe extern "C" {
-        static stdout: *mut libc::FILE;
-        fn ftrylockfile(stream: *mut libc::FILE) -> i32;
-        fn funlockfile(stream: *mut libc::FILE);
-    }
-    // SAFETY: the stream is always valid, and is unlocked only if it was locked here.
-    unsafe {
-        if ftrylockfile(stdout) == 0 {
-            libc::fflush(stdout);
-            funlockfile(stdout);
-        }
-    }
 }
 
 /// Runs the body of a C entry point. No panic leaves it.

@@ -67,3 +67,13 @@ pub fn tracer() -> Option<u32> {
     let pid = status.lines().find_map(|line| line.strip_prefix("TracerPid:"))?;
     pid.trim().parse().ok().filter(|pid| *pid != 0)
 }
+
+/// Reads this process's own memory without faulting, and returns how many bytes were there to read.
+pub fn read_memory(address: usize, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: address as _, ..local };
+    // SAFETY: the call writes only to the buffer, and fails on memory that is not there. A thread's
+    // id names the process also after its main thread has ended.
+    let read = unsafe { libc::process_vm_readv(libc::gettid(), &local, 1, &remote, 1, 0) };
+    usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}

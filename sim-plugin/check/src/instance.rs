@@ -21,6 +21,7 @@ use simrun_events::checker::{self, Checker, Runtime};
 use simrun_events::findings::{Frame, POISON, RawFinding, Stack, UNTESTED_STATUS};
 use simrun_events::{DeviceEvent, Event, tally};
 use simrun_plugin_api::{DeviceAddr, Urgency};
+use simrun_sys::thread::Key;
 use simrun_sys::{Mapping, PAGE, libomp, limits, lock, memory_file};
 
 #[unsafe(export_name = "simrun_checker")]
@@ -161,19 +162,13 @@ fn create_record() -> *mut ThreadRecord {
             ENGINE.synchronise(&mut thread.state, event);
         }
     }
-    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+    static KEY: Key = Key::new(end);
     // SAFETY: neither call has preconditions.
     let state = Thread::new(unsafe { libc::gettid() == libc::getpid() });
     let thread =
         Box::into_raw(Box::new(ThreadRecord { state, creates_nowait: false, stack: None }));
     // SAFETY: `end` takes the value that is stored here. Without a key the record is merely kept.
-    unsafe {
-        let key = KEY.get_or_init(|| {
-            let mut key = 0;
-            (libc::pthread_key_create(&mut key, Some(end)) == 0).then_some(key)
-        });
-        key.map(|key| libc::pthread_setspecific(key, thread.cast()));
-    }
+    unsafe { KEY.set(thread.cast()) };
     thread
 }
 
@@ -299,16 +294,13 @@ impl Platform for Process {
     }
 
     fn try_read<'a>(&self, address: usize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let remote = libc::iovec { iov_base: address as _, ..local };
-        // SAFETY: the call writes only to the buffer, and fails on memory that is not there.
-        let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
-        if read < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
+        let read = simrun_sys::process::read_memory(address, buffer);
+        if read.as_ref().is_err_and(|error| error.raw_os_error() != Some(libc::EFAULT)) {
             // SAFETY: where a sandbox forbids the call, the program's clause has to be taken on trust.
             unsafe { buffer.as_mut_ptr().copy_from(address as *const u8, buffer.len()) };
             return Some(buffer);
         }
-        (read as usize == buffer.len()).then_some(buffer)
+        (read.ok()? == buffer.len()).then_some(buffer)
     }
 
     fn call_path(&self, key: FindingKey, is_real: &mut dyn FnMut() -> bool) -> Option<CallPath> {

@@ -90,7 +90,7 @@ pub struct RawFinding {
     /// The likely fix, where the usual one for the kind would not do.
     pub help: Option<String>,
     /// Whether it was seen only by the damage that it left, which the checker may have foreseen.
-    pub is_aftermath: bool,
+    pub is_damaged_canary: bool,
     /// Whether the operation in which it was seen fails because of it. The finding then stands for that
     /// operation's error.
     pub fails_operation: bool,

@@ -95,10 +95,7 @@ impl RunningConstruct<'_> {
 
 /// The words of host memory that the program may since have freed.
 fn read_words(start: usize, len: usize) -> Vec<usize> {
-    let mut words = vec![0usize; len.min(SEARCHED_BYTES) / size_of::<usize>()];
-    let local = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&*words) };
-    let remote = libc::iovec { iov_base: start as _, ..local };
-    // SAFETY: the call writes only to `words`, and fails on memory that is not there.
-    unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
-    words
+    let mut bytes = vec![0; len.min(SEARCHED_BYTES)];
+    _ = simrun_sys::process::read_memory(start, &mut bytes);
+    bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes).collect()
 }

@@ -10,7 +10,7 @@ use simrun_events::tally::{self, Count};
 use simrun_sys::lock;
 
 use super::ending;
-use crate::{instance, plugins, report};
+use crate::{instance, plugins};
 
 const TOOL: &str = "simrun-explain";
 
@@ -67,10 +67,10 @@ pub(crate) fn report(mut raw: RawFinding) -> bool {
 
     let mut seen = lock(&SEEN);
     if let (Kind::OutOfBounds, Some(allocation)) = (raw.kind, &raw.allocation) {
-        if raw.is_aftermath && seen.overrun.remove(&allocation.start) {
+        if raw.is_damaged_canary && seen.overrun.remove(&allocation.start) {
             return false;
         }
-        if !raw.is_aftermath && !raw.fails_operation {
+        if !raw.is_damaged_canary && !raw.fails_operation {
             seen.overrun.insert(allocation.start);
         }
     }
@@ -103,7 +103,7 @@ fn locate(frame: &mut Frame) {
 
 fn explain(raw: RawFinding, shown: &mut Vec<Key>) -> bool {
     let summary = format!("[{}] {}", raw.kind, raw.message);
-    report::flush_output();
+    simrun_sys::stdio::try_flush_output();
     // It is counted before it is printed, since whoever reads it may kill this process at once.
     tally::count(Count::Findings);
     match run(&Request { raw, shown: shown.clone(), suppressions: ending::suppressions() }) {

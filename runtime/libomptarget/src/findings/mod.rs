@@ -136,7 +136,9 @@ fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error
     ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
     drop(waiting);
     // The checker says more of a mistake than the crash or the damage that it leads to.
-    ours.sort_by_key(|(_, raw)| (raw.is_aftermath, raw.fails_operation, raw.variable.is_none()));
+    ours.sort_by_key(|(_, raw)| {
+        (raw.is_damaged_canary, raw.fails_operation, raw.variable.is_none())
+    });
     let mut cause = Explanation::None;
     for (_, mut raw) in ours {
         raw.callers = Stack::of_caller();

@@ -87,9 +87,20 @@ struct View {
 const SPACES_START: usize = 0x3c00_0000_0000;
 static SPACES_END: AtomicUsize = AtomicUsize::new(SPACES_START);
 
+/// Where Linux may put a position-independent executable, with up to 32 bits of randomness.
+const EXECUTABLES: Range<usize> = 0x5500_0000_0000..0x6600_0000_0000;
+
 /// Where to ask for `len` bytes that device processes can map too, with no neighbours but our own.
 fn next_space_address(len: usize) -> usize {
-    SPACES_END.fetch_add(len.next_multiple_of(1 << 30), Ordering::Relaxed)
+    let len = len.next_multiple_of(1 << 30);
+    let after = |end| Some(first_free_address(end, len) + len);
+    let end = SPACES_END.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after);
+    first_free_address(end.unwrap_or_else(|end| end), len)
+}
+
+/// The first address from `start` on where `len` bytes keep clear of a device process's executable.
+fn first_free_address(start: usize, len: usize) -> usize {
+    if start + len <= EXECUTABLES.start { start } else { start.max(EXECUTABLES.end) }
 }
 
 impl View {
@@ -239,5 +250,21 @@ impl Space {
     pub unsafe fn discard(&self, pages: Range<usize>) {
         // SAFETY: the caller's promise.
         self.with_part(&pages, |part, pages| unsafe { part.discard(pages) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_spaces_of_many_large_devices_keep_clear_of_the_executable() {
+        let executable = simrun_sys::loaded::find_map(Some).unwrap().base;
+        let (mut end, len) = (SPACES_START, Layout::for_capacity(256 << 30).len());
+        for _ in 0..128 {
+            let start = first_free_address(end, len);
+            assert!(start >= end && !(start..start + len).contains(&executable), "{start:#x}");
+            end = start + len;
+        }
     }
 }

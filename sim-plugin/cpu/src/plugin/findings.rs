@@ -109,7 +109,7 @@ pub fn damage(damage: Damage) -> RawFinding {
     let notes = vec![format!("{damage}; `simrun cc --check` finds the statement")];
     let message = format!("a kernel wrote {} of its data", damage.side());
     let raw = RawFinding::new(Kind::OutOfBounds, message);
-    RawFinding { allocation: Some(start..start + size), notes, is_aftermath: true, ..raw }
+    RawFinding { allocation: Some(start..start + size), notes, is_damaged_canary: true, ..raw }
 }
 
 /// What an address is to one device. It displays as the end of a sentence that begins "it is".

@@ -1,7 +1,7 @@
 //! All that the stand-in knows, and the checks that every call passes.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use goblin::elf::header::header64::Header;
 use goblin::elf::{Elf, sym};
