@@ -66,10 +66,6 @@ extern "C" fn cuda_stand_in_state() -> &'static Mutex<State> {
     &STATE
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub(crate) fn state() -> MutexGuard<'static, State> {
     lock(cuda_stand_in_state())
 }
