@@ -38,7 +38,7 @@ pub fn runtime_folder() -> &'static Path {
     const TARGET: &str = "x86_64-unknown-linux-gnu";
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let builds = cache().join("../../../debug/embedded");
-        let packages = ["libomptarget", "device", "plugin-cuda", "plugin-hsa", "plugin-sim"];
+        let packages = ["libomptarget", "plugin-cuda", "plugin-hsa", "plugin-sim"];
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args(["build", "--quiet", "--locked", "--target", TARGET]);
         cargo.args(packages.map(|package| format!("--package=simrun-{package}")));
