@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use goblin::elf::header::header64::Header;
 use goblin::elf::{Elf, sym};
+pub(crate) use simrun_sys::lock;
 
 use crate::status::*;
 
