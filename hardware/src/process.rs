@@ -11,9 +11,6 @@ use simrun::{Outcome, Run, Variables};
 
 use crate::manifest::Vendor;
 
-/// The name of Simrun's runtime in reports.
-pub const OURS: &str = "simrun";
-
 /// Runs a tool that must succeed, and returns its output.
 pub fn succeed(command: &mut Command) -> Result<String> {
     let tool = command.get_program().display().to_string();
@@ -31,6 +28,8 @@ pub struct Runtime<'a> {
     pub bundle: &'a Path,
     pub vendor: Vendor,
     pub timeout: Duration,
+    /// Whether a program fails if it never loads Simrun's runtime.
+    pub requires_simrun: bool,
 }
 
 impl Runtime<'_> {
@@ -54,8 +53,7 @@ impl Runtime<'_> {
             ("SIMRUN_PLUGINS".into(), self.vendor.plugin().into()),
         ]);
         let run = Run::new(command, &settings)?;
-        // LLVM's runtime does not tell simrun that it has been loaded.
-        let run = if self.name == OURS { run } else { run.not_requiring_offload() };
+        let run = if self.requires_simrun { run } else { run.not_requiring_offload() };
         run.capture(self.timeout, Default::default())
     }
 }

@@ -9,7 +9,7 @@ use simrun_plugin_api::{DeviceInfo, LoadedPlugin, Plugin};
 
 use crate::check::check_programs;
 use crate::manifest::Manifest;
-use crate::process::{OURS, Runtime};
+use crate::process::Runtime;
 use crate::timings::Timings;
 
 #[derive(clap::Args)]
@@ -36,9 +36,10 @@ pub fn run(options: &Options) -> Result<bool> {
         folder,
         bundle,
         vendor: manifest.vendor,
+        requires_simrun: name == "simrun",
         timeout: Duration::from_secs(options.timeout.into()),
     };
-    let ours = runtime(OURS, bundle.join("runtime"));
+    let ours = runtime("simrun", bundle.join("runtime"));
     let llvm = options.llvm.as_deref().map(llvm_folder).transpose()?;
     let llvm = llvm.map(|folder| runtime("llvm", folder));
     let gpu = first_gpu(&ours.folder.join(manifest.vendor.plugin_file()))?;

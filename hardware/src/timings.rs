@@ -64,7 +64,9 @@ fn find(lines: &Lines, name: &str) -> Option<f64> {
 
 fn time(runtime: &Runtime<'_>, benchmark: &str, workload: Option<&str>) -> Result<(Lines, bool)> {
     let timeout = runtime.timeout * TIMEOUT_FACTOR;
-    let runtime = Runtime { timeout, folder: runtime.folder.clone(), ..*runtime };
+    // A benchmark checks for itself that it runs on a device.
+    let runtime =
+        Runtime { timeout, requires_simrun: false, folder: runtime.folder.clone(), ..*runtime };
     let outcome = runtime.run(benchmark, workload, &BTreeMap::new())?;
     let finished = outcome.verdict() == Verdict::Passed;
     let Finished { ending, stdout, stderr } = outcome.finished;

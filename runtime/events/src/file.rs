@@ -252,16 +252,20 @@ pub struct EventFile {
 }
 
 impl EventFile {
+    /// The paths of the files of events in a folder.
+    pub fn paths_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+        let mut paths =
+            fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+        Ok(paths)
+    }
+
     /// The files in a folder, the oldest first.
     pub fn read_all(folder: &Path) -> Result<Vec<Self>, ReadError> {
-        let in_folder = |cause| ReadError::Io(folder.into(), cause);
         let mut files = Vec::new();
-        for entry in fs::read_dir(folder).map_err(in_folder)? {
-            let path = entry.map_err(in_folder)?.path();
-            if path.extension().is_some_and(|extension| extension == EXTENSION) {
-                let bytes = fs::read(&path).map_err(|cause| ReadError::Io(path, cause))?;
-                files.extend(Self::from_bytes(bytes)?);
-            }
+        for path in Self::paths_in(folder).map_err(|cause| ReadError::Io(folder.into(), cause))? {
+            let bytes = fs::read(&path).map_err(|cause| ReadError::Io(path, cause))?;
+            files.extend(Self::from_bytes(bytes)?);
         }
         files.sort_by_key(|file| file.header.time);
         Ok(files)

@@ -158,7 +158,7 @@ impl Sentinel {
 
     fn start(program: Pid) -> io::Result<Self> {
         let (line, theirs) = UnixStream::pair()?;
-        // SAFETY: a command that attends a program has no other thread.
+        // SAFETY: a command that supervises a program has no other thread.
         match unsafe { libc::fork() } {
             ..0 => Err(io::Error::last_os_error()),
             0 => {
@@ -224,7 +224,7 @@ impl Drop for Sentinel {
     }
 }
 
-/// Ends as an attended program did: with its status, or by its signal.
+/// Ends as a supervised program did: with its status, or by its signal.
 pub fn end_like(ending: Ending) -> ExitCode {
     match ending {
         Ending::Exited(status) => ExitCode::from(status as u8),

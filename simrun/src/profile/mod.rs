@@ -14,6 +14,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use simrun_events::EventFile;
 use simrun_events::findings::{REPORT_VARIABLE, Report};
 use simrun_scenario::config::Config;
 use tempfile::TempDir;
@@ -55,6 +56,8 @@ pub struct Observer {
     /// Where the findings will be, if there is a page.
     report: PathBuf,
     folder: TempDir,
+    /// The folder in which someone else, such as a scenario that runs us, expects the events.
+    other_folder: Option<PathBuf>,
     start: u64,
 }
 
@@ -73,6 +76,7 @@ impl Observer {
         let (trace, page, folder) = (trace?, page?, crate::process::scratch_folder()?);
         // Hashing every copy is the one thing that costs much, and only wasted work needs it.
         let digests = if prints_profile || page.is_some() { "1" } else { "0" };
+        let other_folder = value_of(variables, simrun_events::VARIABLE).map(PathBuf::from);
         variables.insert(simrun_events::VARIABLE.into(), folder.path().into());
         variables.insert(simrun_events::TIMING_VARIABLE.into(), "1".into());
         variables.insert(simrun_events::DIGESTS_VARIABLE.into(), digests.into());
@@ -89,6 +93,7 @@ impl Observer {
             sim,
             report,
             folder,
+            other_folder,
             start: simrun_events::now(),
         }))
     }
@@ -99,9 +104,9 @@ impl Observer {
         let observed = Observed::read(self.folder.path())?;
         let processes = Process::read_all(&observed.0, period)?;
         // One that cannot be written does not cost the others.
-        let mut outcome = Ok(());
+        let mut outcome = self.pass_events_on();
         if let Some(trace) = &self.trace {
-            outcome = trace.write(|out| chrome::write_trace(&processes, out));
+            outcome = outcome.and(trace.write(|out| chrome::write_trace(&processes, out)));
         }
         if !self.prints_profile && self.page.is_none() {
             return outcome;
@@ -120,6 +125,17 @@ impl Observer {
             io::stdout().write_all(format!("\n{profile}").as_bytes())?;
         }
         outcome
+    }
+
+    fn pass_events_on(&self) -> Result<()> {
+        let Some(other) = &self.other_folder else { return Ok(()) };
+        let copy = || {
+            std::fs::create_dir_all(other)?;
+            EventFile::paths_in(self.folder.path())?.iter().try_for_each(|path| {
+                std::fs::copy(path, other.join(path.file_name().unwrap_or_default())).map(drop)
+            })
+        };
+        copy().with_context(|| format!("cannot write events to {}", other.display()))
     }
 
     fn findings(&self) -> Result<Vec<Finding>> {

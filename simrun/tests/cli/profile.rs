@@ -78,3 +78,12 @@ fn a_program_that_does_not_offload_keeps_its_output_and_has_no_profile() {
     assert_eq!(ran.status, Some(2));
     assert!(ran.stdout.starts_with("hello\n\nThe program used no device."), "{}", ran.shown());
 }
+
+#[test]
+fn a_scenario_sees_the_events_of_a_program_that_is_traced() {
+    let sandbox = Sandbox::with_app(crate::sandbox::WHERE, "");
+    let scenario = "[program]\ncommand = ['simrun', 'exec', '--trace', 't.json', './app']\n\
+                    [expect]\nevents = [{ event = 'launch', count = 0 }]\n";
+    sandbox.write("s.toml", scenario).run("simrun s.toml").assert_prints(1, "actual once");
+    assert!(sandbox.read("t.json").contains("kernel"));
+}

@@ -14,8 +14,8 @@ use crate::{instance, plugins};
 
 const TOOL: &str = "simrun-explain";
 
-/// All that is known without debug information of where a raw finding was made. A suppression can name
-/// any of it, so only a raw finding that has all of it in common with another is sure to fare alike.
+/// Where a raw finding was made, as far as that is known without debug information. A suppression can
+/// name any part of this, so two findings are sure to be treated alike only if all of it is equal.
 #[derive(PartialEq, Eq, Hash)]
 struct Origin {
     kind: Kind,

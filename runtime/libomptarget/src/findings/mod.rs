@@ -25,7 +25,7 @@ use crate::report;
 /// Takes the findings of every plugin, and the checker's.
 pub(crate) const REPORTER: Reporter = Reporter::to::<Findings>();
 
-/// raw findings that wait, each with the thread that made it.
+/// The raw findings that have yet to be reported, each with the thread that made it.
 static WAITING: Mutex<Vec<(libc::pthread_t, RawFinding)>> = Mutex::new(Vec::new());
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
 

@@ -211,8 +211,8 @@ impl AdaptiveBackoff {
     ///
     /// The scheduler leaves two threads together if every processor looks busy, as they do while
     /// libomp's idle helper threads yield in a loop. Each hand-over then waits for all of those.
-    /// Without this, the benchmark's `nowait_chain` takes 39% longer (20.4 µs against 14.7 µs on two
-    /// busy cores).
+    /// Without this, the benchmark's `nowait_chain` takes 5 times as long (a median of 22.5 µs against
+    /// 4.1 µs on two cores).
     #[cold]
     fn migrate(&self) -> bool {
         if self.shared_waits.raise_up_to(u32::MAX - 1) < SHARED_WAITS << self.moves.get() {

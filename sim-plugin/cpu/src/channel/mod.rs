@@ -108,7 +108,7 @@ fn serve_slot(channel: &Channel, index: usize, handle: impl Fn(Command<'_>) -> u
     let (slot, backoff) = (channel.slot(index), AdaptiveBackoff::default());
     let mut words = Vec::new();
     // With a short slice, this thread runs ahead of busy ones when a command wakes it. Without it, the
-    // benchmark's `nowait_chain` takes 31% longer (19.3 µs against 14.7 µs on two busy cores).
+    // benchmark's `nowait_chain` takes 37% longer (a median of 5.6 µs against 4.1 µs on two cores).
     scheduler::set_time_slice(Some(scheduler::SHORTEST_SLICE));
     while slot.handoff().wait_for(Side::Server, &backoff).is_ok() {
         words.clear();
