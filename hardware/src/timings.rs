@@ -64,7 +64,7 @@ fn find(lines: &Lines, name: &str) -> Option<f64> {
 
 fn time(runtime: &Runtime<'_>, benchmark: &str, workload: Option<&str>) -> Result<(Lines, bool)> {
     let timeout = runtime.timeout * TIMEOUT_FACTOR;
-    // A benchmark checks for itself that it runs on a device.
+    // The programs test the runtime. A benchmark only has to finish and print its figures.
     let runtime =
         Runtime { timeout, requires_simrun: false, folder: runtime.folder.clone(), ..*runtime };
     let outcome = runtime.run(benchmark, workload, &BTreeMap::new())?;
