@@ -115,3 +115,20 @@ int local;\n#pragma omp target\n{}\nsetrlimit(RLIMIT_FSIZE, &(struct rlimit){400
         assert!(!report.complete && report.findings.is_empty(), "{name}");
     }
 }
+
+#[test]
+fn a_devices_own_stack_does_not_grow_to_meet_a_stray_access() {
+    // The kernel aims where the program's stack could lie: a little below that of the device process.
+    let source = "#include <sys/auxv.h>
+        int main(void) {
+        #pragma omp target
+          ((volatile char *)getauxval(AT_RANDOM))[-(1 << 20)] = 1;
+        }";
+    Sandbox::with_app(source, "-g").run("simrun exec ./app").assert_fails(66, "app.c:4");
+
+    let sandbox = Sandbox::with_app(FORGOTTEN_MAP, "-g");
+    for _ in 0..10 {
+        let ran = sandbox.shell("ulimit -s $(ulimit -H -s); simrun exec ./app");
+        ran.assert_fails(66, "host-pointer-on-device");
+    }
+}

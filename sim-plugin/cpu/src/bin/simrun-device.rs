@@ -9,13 +9,14 @@ use std::process::ExitCode;
 use std::sync::{Arc, Once, OnceLock};
 use std::{env, io};
 
+use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use simrun_plugin_sim::channel::{Channel, Command, descriptor, serve, status_of};
 use simrun_plugin_sim::executor::crash::{self, Fault};
 use simrun_plugin_sim::executor::{self, Kernel, Loader, Reply, Request};
 use simrun_plugin_sim::failure::{Cause, Failure};
 use simrun_sys::stdio::{self, flush_output};
-use simrun_sys::{Access, Mapping};
+use simrun_sys::{Access, Mapping, PAGE};
 
 /// What the slots' threads and the signal handler share.
 struct Device {
@@ -64,7 +65,28 @@ fn run(channel: &Arc<Channel>, arena: usize, pool: usize) -> io::Result<()> {
     buffer_output_by_line();
     spare_address_space();
     catch_crashes();
+    seal_main_stack()?;
     serve(channel, |command| device.handle(command))
+}
+
+/// Stops the main thread's stack from growing. From here on, that thread only starts others.
+///
+/// Linux puts the main stacks of all processes in the same few GiB, and grows a stack to meet any access
+/// below it, as far as `ulimit -s` allows. A kernel that used an address on the program's stack would
+/// then not fault: rarely with the usual limit, and half of the time with `ulimit -s unlimited`.
+fn seal_main_stack() -> io::Result<()> {
+    const KEPT: usize = 64 << 10;
+    /// This is more than the stack has grown so far, and less than Linux keeps free below it.
+    const CLEARED: usize = 64 << 20;
+    let marker = 0u8;
+    let end = ((&raw const marker).addr() - KEPT) / PAGE * PAGE;
+    // SAFETY: these addresses hold nothing but the part of the stack that is not in use.
+    unsafe { rustix::mm::munmap((end - CLEARED) as *mut c_void, CLEARED) }?;
+    // The kept part may not exist yet, and can still grow down to this page.
+    let (page, flags) = ((end - PAGE) as *mut c_void, MapFlags::PRIVATE | MapFlags::FIXED);
+    // SAFETY: that page has just been unmapped.
+    unsafe { rustix::mm::mmap_anonymous(page, PAGE, ProtFlags::empty(), flags) }?;
+    Ok(())
 }
 
 fn inherited(descriptor: i32) -> OwnedFd {
