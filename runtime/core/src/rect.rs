@@ -47,8 +47,7 @@ impl RectSide<'_> {
 impl Rect {
     /// A plain run of bytes between two offsets.
     pub fn contiguous(len: usize, from_offset: usize, to_offset: usize) -> Self {
-        let rows = Rows { width: len, count: 1, from_pitch: len, to_pitch: len };
-        Self { origin: (from_offset, to_offset), rows, outer: Vec::new() }
+        Self { origin: (from_offset, to_offset), rows: Rows::one(len), outer: Vec::new() }
     }
 
     /// A block of `volume` elements. Both sides have as many dimensions as `volume`.

@@ -166,11 +166,6 @@ static JOINED: LazyLock<Vec<Tally>> = LazyLock::new(|| {
     std::env::var(VARIABLE).unwrap_or_default().split(':').filter_map(join).collect()
 });
 
-/// Finds the tallies now, before the program can change its environment.
-pub fn join() {
-    LazyLock::force(&JOINED);
-}
-
 /// Counts something once, if this process is supervised.
 #[inline]
 pub fn count(count: Count) {

@@ -1,5 +1,7 @@
 //! The output that flang's runtime holds back.
 
+use simrun_sys::loaded::Handle;
+
 /// What that runtime calls when it crashes. `simrun fc` makes programs export it.
 const FLUSH: &std::ffi::CStr = c"_ZN7Fortran7runtime2io18FlushOutputOnCrashERKNS0_10TerminatorE";
 
@@ -7,10 +9,8 @@ const FLUSH: &std::ffi::CStr = c"_ZN7Fortran7runtime2io18FlushOutputOnCrashERKNS
 pub(crate) fn flush_output() {
     // A `Terminator` is a place in the source, and zeros stand for none.
     type Flush = unsafe extern "C" fn(&[usize; 4]);
-    // SAFETY: the name is a C string, and spells the function's type.
+    // SAFETY: the name spells the function's type.
     unsafe {
-        let flush: Option<Flush> =
-            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, FLUSH.as_ptr()));
-        flush.inspect(|flush| flush(&[0; 4]));
+        Handle::GLOBAL.bind::<Flush>(FLUSH).inspect(|flush| flush(&[0; 4]));
     }
 }

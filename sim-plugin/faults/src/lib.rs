@@ -56,7 +56,6 @@ impl Layer {
         {
             return Ok(None);
         }
-        simrun_events::tally::join();
         config.devices.resize(MAX_DEVICES, DeviceConfig::default());
         let rank = simrun_events::rank().unwrap_or(0);
         let scheduler = Scheduler::of(&config, rank, emit)?;

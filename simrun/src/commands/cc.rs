@@ -7,9 +7,8 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use crate::runtime::Runtime;
-use crate::text::NEUTRAL;
 use crate::toolchain::{self, Flang, Language, check};
-use crate::{cache, process};
+use crate::{cache, process, text};
 
 pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
     let runtime = Runtime::unpack()?;
@@ -28,14 +27,14 @@ pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
 
 fn start(mut compiler: Command, args: &[OsString], runtime: &Runtime) -> ExitCode {
     if runtime.is_exposed() && toolchain::links(args) && cache::is_first_time("warned-exposed") {
-        anstream::eprintln!(
-            "simrun: {NEUTRAL}warning:{NEUTRAL:#} programs that are linked now start only under \
+        text::warn(format_args!(
+            "programs that are linked now start only under \
              `simrun exec`\n  \
              note: they cannot name {} in their RUNPATH, since it lies below a folder that other \
              users can write to\n  \
              note: to start them directly, set XDG_CACHE_HOME to a folder of your own and link again",
             runtime.folder().display()
-        );
+        ));
     }
     process::replace_with(&mut compiler)
 }

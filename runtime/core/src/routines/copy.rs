@@ -60,7 +60,7 @@ impl Runtime {
                 let (from, to) = (from.on_device(), to.on_device());
                 let describe = |_: Option<&()>| {
                     let (first, rows) = (rect.planes().next().unwrap_or_default(), rect.rows());
-                    let len = rect.planes().count() * rows.count * rows.width;
+                    let len = rect.planes().count() * rows.bytes();
                     let (from, to) = (from + first.0, to + first.1);
                     Work::Exchange { from, to, destination: destination.number, len }
                 };
