@@ -48,9 +48,9 @@ impl Bench {
         self.folder.path().join(name)
     }
 
-    /// Builds one of this folder's C files, under the name of its stem.
+    /// Builds one of the C files in `bench`, under the name of its stem.
     pub fn build(&self, name: &str, flags: &[&str]) -> Result<()> {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("{name}.c"));
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../bench/{name}.c"));
         let mut clang = Command::new("clang-19");
         clang.args(["-O2", "-fopenmp", "-fopenmp-targets=x86_64-pc-linux-gnu"]).args(flags);
         let status = clang.arg(source).arg("-o").arg(self.path(name)).status();
