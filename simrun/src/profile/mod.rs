@@ -25,6 +25,7 @@ use self::summary::Profile;
 use crate::environment::{self, Variables, value_of};
 use crate::observed::Observed;
 use crate::outputs::{self, for_this_rank, is_special, tagged};
+use crate::text;
 
 #[derive(clap::Args)]
 pub struct ViewOptions {
@@ -171,9 +172,9 @@ impl Output {
             if is_special(&path) || !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
                 if number > 1 {
                     let (taken, path) = (own.display(), path.display());
-                    eprintln!(
-                        "simrun: warning: another run is writing {taken}, so this one writes {path}"
-                    );
+                    text::warn(format_args!(
+                        "another run is writing {taken}, so this one writes {path}"
+                    ));
                 }
                 return Ok(Self { path, file });
             }

@@ -16,7 +16,7 @@ use simrun_plugin_sim::executor::crash::{self, Fault};
 use simrun_plugin_sim::executor::{self, Kernel, Loader, Reply, Request};
 use simrun_plugin_sim::failure::{Cause, Failure};
 use simrun_sys::stdio::{self, flush_output};
-use simrun_sys::{Access, Mapping, PAGE};
+use simrun_sys::{Access, Mapping, PAGE, print};
 
 /// What the slots' threads and the signal handler share.
 struct Device {
@@ -42,7 +42,7 @@ fn main() -> ExitCode {
     let channel = match Channel::open(inherited(descriptor::CHANNEL).as_fd()) {
         Ok(channel) => Arc::new(channel),
         Err(error) => {
-            eprintln!("simrun: error: the device process cannot open its channel: {error}");
+            print("error", format_args!("the device process cannot open its channel: {error}"));
             return ExitCode::FAILURE;
         }
     };

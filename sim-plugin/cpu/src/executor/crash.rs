@@ -116,7 +116,7 @@ pub fn end(cause: Cause, fault: Option<&Fault>) -> ! {
 pub(crate) fn stop(error: fmt::Arguments<'_>) -> ! {
     static IS_SAID: std::sync::Once = std::sync::Once::new();
     try_flush_output();
-    IS_SAID.call_once(|| eprintln!("simrun: error: {error}"));
+    IS_SAID.call_once(|| simrun_sys::print("error", error));
     // SAFETY: the call has no preconditions.
     unsafe { libc::_exit(UNTESTED_STATUS) }
 }

@@ -122,7 +122,7 @@ fn report(fault: Option<&Fault>, raw: impl FnOnce() -> RawFinding + Send + 'stat
         let raw = RawFinding { stack, fails_operation: true, ..raw() };
         match findings::reporter() {
             Some(reporter) => raw.send(reporter, simrun_plugin_api::Urgency::Fatal),
-            None => eprintln!("simrun: error: {}: {}", raw.message, raw.notes.concat()),
+            None => simrun_sys::print("error", format!("{}: {}", raw.message, raw.notes.concat())),
         }
     };
     let _ = spawn(c"simrun-report", move || {

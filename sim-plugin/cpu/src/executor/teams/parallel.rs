@@ -58,7 +58,10 @@ unsafe extern "C" fn push_threads_strictly(
         // SAFETY: the compiler passes a C string or null.
         let message = (!message.is_null()).then(|| unsafe { CStr::from_ptr(message) });
         let message = message.unwrap_or(c"the thread limit is too low").to_string_lossy();
-        eprintln!("simrun: a region that needs {threads} threads can have only {most}: {message}");
+        simrun_sys::print(
+            if severity == WARNING { "warning" } else { "error" },
+            format_args!("a region that needs {threads} threads can have only {most}: {message}"),
+        );
         if severity != WARNING {
             std::process::abort();
         }
