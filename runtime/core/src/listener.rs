@@ -28,7 +28,7 @@ pub enum Milestone {
 }
 
 /// Receives events and warnings, on the thread that caused them. The runtime may hold locks
-/// meanwhile, so a listener must not call it.
+/// meanwhile, so a listener may call only [`Runtime::view`](crate::Runtime::view), which takes none.
 pub trait Listener: Send + Sync {
     /// Called only after [`Runtime::listen`](crate::Runtime::listen).
     fn event(&self, event: &Event<'_>);

@@ -120,21 +120,22 @@ impl Active<'_> {
             Work::Allocate { kind: request.kind, len: request.size, host, name, address }
         };
         self.work(describe, || self.backend.allocate(request))
-            .map_err(|error| self.allocation_failed(request, error, in_use()))
+            .map_err(|error| self.allocation_failed(request, error, in_use))
     }
 
-    /// The error of a device that has not met a request, with `in_use` bytes allocated.
+    /// The error of a device that has not met a request, where `in_use` counts the bytes
+    /// that are allocated. Counting them walks the whole table, so only a lack of memory does it.
     #[cold]
     pub(crate) fn allocation_failed(
         &self,
         Allocation { kind, size, .. }: Allocation,
         error: plugin::Error,
-        in_use: usize,
+        in_use: impl FnOnce() -> usize,
     ) -> Error {
         if error.kind != ErrorKind::OutOfMemory || kind != MemoryKind::Device {
             return Operation::Allocate(size).failed(error);
         }
-        let (capacity, is_injected) = (self.slot.info.memory, error.is_injected);
+        let (in_use, capacity, is_injected) = (in_use(), self.slot.info.memory, error.is_injected);
         let lack = Error::from(Cause::OutOfMemory { asked: size, in_use, capacity, is_injected });
         // Unless the user has set the size, the plugin may know more about what is in the way.
         if is_injected { lack } else { lack.note(error.message) }

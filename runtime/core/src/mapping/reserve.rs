@@ -252,7 +252,7 @@ impl Reservation<'_> {
                     // The table does not know yet of the memory that this batch has got.
                     let earlier: usize = orders[..index].iter().map(|it| it.request.size).sum();
                     let MappingView { host, len, name, .. } = table.view(keys[index]);
-                    (device.allocation_failed(request, error, table.bytes_in_use() + earlier))
+                    (device.allocation_failed(request, error, || table.bytes_in_use() + earlier))
                         .with_variable(name, host, len)
                 })?;
                 met.set(index + 1);

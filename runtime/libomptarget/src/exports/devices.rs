@@ -81,7 +81,9 @@ extern "C" fn __tgt_set_info_flag(bits: u32) {
         // First, since creating the runtime reads the environment's value.
         let runtime = runtime();
         log::set_info(bits);
-        runtime.listen(simrun_core::Detail::Events);
+        if log::is_on() {
+            runtime.listen(simrun_core::Detail::Events);
+        }
     });
 }
 
