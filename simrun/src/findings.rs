@@ -69,7 +69,7 @@ impl SuppressionFile {
 
 /// A finding's kind and place.
 pub fn describe(finding: &Finding) -> String {
-    let name = finding.file.as_ref().and_then(|file| file.rsplit('/').next());
+    let name = finding.file.as_deref().map(simrun_events::file_name);
     match name.zip(finding.line) {
         Some((name, line)) => format!("{} at {name}:{line}", finding.kind),
         None => finding.kind.to_string(),

@@ -14,7 +14,7 @@ pub use event::{
 };
 pub use file::{EventFile, Header, ReadError, Record, VERSION, Writer, now};
 pub use operation::{Action, Call, Op, Step, StepKind, Subject};
-pub use source::{Site, VariableName};
+pub use source::{Site, VariableName, file_name};
 
 /// The environment variable that names the folder for the files of events. Unset, none is written.
 pub const VARIABLE: &str = "SIMRUN_EVENTS";

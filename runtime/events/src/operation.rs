@@ -62,7 +62,7 @@ impl<'a> Subject<'a> {
     /// Its kernel, variable or image in short, free of what changes from build to build.
     pub fn name(&self) -> &'a str {
         let kernel = KernelName::parse(self.kernel).map_or(self.kernel, |name| name.short);
-        let image = self.image.rsplit('/').next().unwrap_or_default();
+        let image = crate::file_name(self.image);
         [kernel, self.variable, image].into_iter().find(|name| !name.is_empty()).unwrap_or_default()
     }
 }

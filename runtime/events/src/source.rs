@@ -13,6 +13,11 @@ pub struct Site<'a>(#[serde(serialize_with = "as_bytes")] pub &'a [u8]);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VariableName<'a>(#[serde(serialize_with = "as_bytes")] pub &'a [u8]);
 
+/// The part of a path after its last slash.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
 /// By default a slice is written one element at a time, which is much slower.
 fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_bytes(bytes)

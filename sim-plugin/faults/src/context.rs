@@ -122,6 +122,6 @@ fn caller() -> String {
         return String::new();
     };
     let path = object.name.to_string_lossy();
-    let name = path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("program");
+    let name = if path.is_empty() { "program" } else { simrun_events::file_name(&path) };
     format!("{name}+{:#x}", address - object.base)
 }

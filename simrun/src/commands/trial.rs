@@ -165,7 +165,7 @@ impl<'a> Trial<'a> {
 
     /// The name that saved files start with.
     pub fn program_name(&self) -> &str {
-        self.options.command[0].rsplit('/').next().unwrap_or_default()
+        simrun_events::file_name(&self.options.command[0])
     }
 
     /// The scenario of a run with these settings, which expects success, and the line that it failed to print.

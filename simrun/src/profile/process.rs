@@ -209,7 +209,7 @@ impl<'a> Process<'a> {
     }
 
     pub fn title(&self) -> String {
-        let program = self.header.program.rsplit('/').next().unwrap_or_default();
+        let program = simrun_events::file_name(&self.header.program);
         match self.header.rank {
             Some(rank) => format!("{program}, rank {rank}"),
             None => format!("{program}, process {}", self.header.process),

@@ -118,7 +118,7 @@ fn names_variable(name: &str, item: &str) -> bool {
 }
 
 fn names_image(name: &str, path: &str) -> bool {
-    let rest = path.rsplit('/').next().and_then(|file| file.strip_prefix(name));
+    let rest = simrun_events::file_name(path).strip_prefix(name);
     name == path || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
