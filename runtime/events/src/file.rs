@@ -11,11 +11,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
-use simrun_sys::fork::Generation;
+use simrun_sys::fork::{Generation, PerProcess};
 
 use crate::Event;
 use crate::tally::{self, Count};
@@ -78,17 +78,12 @@ fn thread_id() -> u32 {
 /// Writes a process's events. Its file is made at the first, and a forked child makes its own.
 pub struct Writer {
     folder: PathBuf,
-    /// Never freed, so that any thread may hold it.
-    current: AtomicPtr<Output>,
+    state: PerProcess<Mutex<State>>,
 }
 
-/// A forked child leaves its parent's alone, since a thread that it lacks may hold the lock.
-struct Output {
-    generation: Generation,
-    state: Mutex<State>,
-}
-
+#[derive(Default)]
 enum State {
+    #[default]
     New,
     Open(Chunk),
     Failed,
@@ -107,13 +102,13 @@ impl Writer {
     pub fn new(folder: &Path) -> Self {
         // The program may change its directory.
         let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-        Self { folder, current: AtomicPtr::default() }
+        Self { folder, state: PerProcess::new() }
     }
 
     /// Appends a record. The first failure ends the file, gets a warning, and is counted for the
     /// supervisor, which then draws no conclusion from the run.
     pub fn write(&self, event: &Event<'_>) {
-        let mut state = simrun_sys::lock(&self.output().state);
+        let mut state = simrun_sys::lock(self.state.get());
         let mut append = || {
             if let State::New = *state {
                 *state = State::Open(self.create()?);
@@ -127,21 +122,6 @@ impl Writer {
             tally::count(Count::LostRecords);
             let folder = self.folder.display();
             simrun_sys::print("warning", format_args!("cannot write events to {folder}: {cause}"));
-        }
-    }
-
-    fn output(&self) -> &Output {
-        let generation = Generation::current();
-        loop {
-            let current = self.current.load(Ordering::Acquire);
-            // SAFETY: it is null, or from the box below.
-            if let Some(output) = unsafe { current.as_ref() }
-                && output.generation == generation
-            {
-                return output;
-            }
-            let new = Box::into_raw(Box::new(Output { generation, state: Mutex::new(State::New) }));
-            _ = self.current.compare_exchange(current, new, Ordering::Release, Ordering::Relaxed);
         }
     }
 

@@ -8,16 +8,16 @@
 //! helpers for `nowait` when a thread that it has met ends.
 
 use std::cell::Cell;
-use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{fmt, io};
 
 use crossbeam::sync::{Parker, Unparker, WaitGroup};
 use crossbeam::utils::{Backoff, CachePadded};
+use simrun_sys::fork::PerProcess;
 use simrun_sys::thread::spawn;
-use simrun_sys::{fork, limits, lock, unpoisoned};
+use simrun_sys::{limits, lock, unpoisoned};
 
 use super::shape::Shape;
 use crate::executor::crash;
@@ -170,22 +170,8 @@ impl ThreadPool {
     /// The pool of this process. A forked child makes a new one, since it has none of its parent's
     /// threads, and any of those may have held a lock.
     fn get() -> &'static Self {
-        static POOL: AtomicPtr<ThreadPool> = AtomicPtr::new(null_mut());
-        static WATCHING_FORKS: Once = Once::new();
-        extern "C" fn in_child() {
-            POOL.store(null_mut(), Relaxed);
-        }
-        loop {
-            // SAFETY: a pool that was stored is never freed.
-            if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() } {
-                return pool;
-            }
-            // SAFETY: the handler only changes a word.
-            WATCHING_FORKS.call_once(|| unsafe { fork::in_child(in_child) });
-            // The loser of a race leaks a few words.
-            let _ =
-                POOL.compare_exchange(null_mut(), Box::into_raw(Box::default()), Release, Relaxed);
-        }
+        static POOL: PerProcess<ThreadPool> = PerProcess::new();
+        POOL.get()
     }
 
     /// A worker that is ready to run a team, with its stack.
