@@ -1,8 +1,6 @@
 //! The one event type. The log, OMPT, the fault layer and the checker get each event as it happens,
 //! and traces, profiles, scenarios and `sweep` read the same events from a file.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 use simrun_plugin_api::{DeviceAddr, HostAddr, LaunchSize, MemoryKind, Route, Rows};
 
@@ -170,27 +168,19 @@ impl<'a> Work<'a> {
 }
 
 /// The four things that a construct can ask of a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Directive {
     /// `target`
     Target,
     /// `target enter data`, or the start of `target data`.
+    #[strum(to_string = "enter data")]
     EnterData,
     /// `target exit data`, or the end of `target data`.
+    #[strum(to_string = "exit data")]
     ExitData,
     /// `target update`
     Update,
-}
-
-impl fmt::Display for Directive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Target => "target",
-            Self::EnterData => "enter data",
-            Self::ExitData => "exit data",
-            Self::Update => "update",
-        })
-    }
 }
 
 /// A list item of a construct.

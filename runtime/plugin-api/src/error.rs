@@ -5,7 +5,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// The class of a failure, which decides what the runtime does next.
 #[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum ErrorKind {
     /// The operation failed; the device may still work.
     Failed = 1,
@@ -21,17 +21,6 @@ pub enum ErrorKind {
     KernelFault = 6,
     /// The device is gone, with its memory. Every later operation fails likewise.
     Lost = 7,
-}
-
-impl ErrorKind {
-    /// The kind that a nonzero status of the C table stands for.
-    pub(crate) fn from_status(status: u32) -> Self {
-        use ErrorKind::*;
-        [Unsupported, OutOfMemory, BadImage, InvalidArgument, KernelFault, Lost]
-            .into_iter()
-            .find(|kind| *kind as u32 == status)
-            .unwrap_or(Failed)
-    }
 }
 
 /// A failure and its cause. The runtime adds the device, the source line and the variable.

@@ -49,24 +49,17 @@ pub enum Cause {
 }
 
 /// What an instruction tried to do with an address. It displays as a verb in the past tense.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 pub enum AccessKind {
     /// A load.
+    #[strum(to_string = "read")]
     Read,
     /// A store.
+    #[strum(to_string = "wrote to")]
     Write,
     /// A call or a jump.
+    #[strum(to_string = "jumped to")]
     Jump,
-}
-
-impl fmt::Display for AccessKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Read => "read",
-            Self::Write => "wrote to",
-            Self::Jump => "jumped to",
-        })
-    }
 }
 
 impl Cause {

@@ -28,19 +28,27 @@ pub struct Activity<'a> {
 }
 
 /// The kinds of [`Activity`]. The first four are constructs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     #[default]
     Target,
+    #[strum(to_string = "enter data")]
     EnterData,
+    #[strum(to_string = "exit data")]
     ExitData,
     Update,
     Start,
     Load,
     Allocate,
     Free,
+    #[strum(to_string = "to device")]
     ToDevice,
+    #[strum(to_string = "from device")]
     FromDevice,
+    #[strum(to_string = "device to device")]
     BetweenDevices,
     Fill,
     Kernel,
@@ -56,23 +64,7 @@ impl Kind {
 
     /// Its name for people.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Target => "target",
-            Self::EnterData => "enter data",
-            Self::ExitData => "exit data",
-            Self::Update => "update",
-            Self::Start => "start",
-            Self::Load => "load",
-            Self::Allocate => "allocate",
-            Self::Free => "free",
-            Self::ToDevice => "to device",
-            Self::FromDevice => "from device",
-            Self::BetweenDevices => "device to device",
-            Self::Fill => "fill",
-            Self::Kernel => "kernel",
-            Self::Associate => "associate",
-            Self::Disassociate => "disassociate",
-        }
+        self.into()
     }
 }
 

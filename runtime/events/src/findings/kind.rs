@@ -1,13 +1,25 @@
 //! The kinds of mistake.
 
-use std::fmt;
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
 
 /// A kind of mistake. Its name is part of the report's format.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", parse_err_ty = String, parse_err_fn = unknown)]
 pub enum Kind {
     /// A kernel, or the device's end of a copy, uses host memory.
     HostPointerOnDevice,
@@ -34,33 +46,11 @@ pub enum Kind {
 
 impl Kind {
     /// The name of each kind, in the order of their declaration.
-    pub const NAMES: [&str; 10] = [
-        "host-pointer-on-device",
-        "device-pointer-on-host",
-        "wrong-device",
-        "out-of-bounds",
-        "use-after-free",
-        "invalid-free",
-        "uninitialized-read",
-        "stale-read",
-        "race",
-        "device-fault",
-    ];
+    pub const NAMES: &[&str] = Self::VARIANTS;
 }
 
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::NAMES[*self as usize])
-    }
-}
-
-impl FromStr for Kind {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        serde_json::from_value(name.into())
-            .map_err(|_| format!("`{name}` is none of the kinds: {}", Self::NAMES.join(", ")))
-    }
+fn unknown(name: &str) -> String {
+    format!("`{name}` is none of the kinds: {}", Kind::NAMES.join(", "))
 }
 
 #[cfg(test)]
@@ -69,8 +59,10 @@ mod tests {
 
     #[test]
     fn each_name_is_that_of_the_format() {
-        for name in Kind::NAMES {
-            assert_eq!(name.parse::<Kind>().unwrap().to_string(), name);
+        for &name in Kind::NAMES {
+            let kind: Kind = name.parse().unwrap();
+            assert_eq!(kind.to_string(), name);
+            assert_eq!(serde_json::to_value(kind).unwrap(), name);
         }
     }
 }

@@ -4,7 +4,7 @@ use super::Slice;
 
 /// When the runtime is to report a finding.
 #[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum Urgency {
     /// When the construct or routine that this thread is in returns. The finding can then name that
     /// construct and its variables. Inside a call from the runtime, only this is allowed.
@@ -35,10 +35,10 @@ impl Reporter {
             message: Slice<u8>,
             details: Slice<u8>,
         ) {
-            let known = [Urgency::Now, Urgency::Fatal].into_iter().find(|it| *it as u32 == urgency);
+            let urgency = Urgency::from_repr(urgency).unwrap_or(Urgency::OnReturn);
             // SAFETY: the caller lends the texts for this call.
             let [kind, message, details] = [kind, message, details].map(|it| unsafe { it.text() });
-            R::receive(known.unwrap_or(Urgency::OnReturn), &kind, &message, &details);
+            R::receive(urgency, &kind, &message, &details);
         }
         Self(call::<R>)
     }

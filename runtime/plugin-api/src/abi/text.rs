@@ -63,7 +63,7 @@ pub(super) fn checked(call: impl FnOnce(TextSink) -> Status) -> Result<()> {
     match call(TextSink { context: (&raw mut message).cast(), append }) {
         0 => Ok(()),
         status => Err(Error {
-            kind: ErrorKind::from_status(status & !super::INJECTED),
+            kind: ErrorKind::from_repr(status & !super::INJECTED).unwrap_or(ErrorKind::Failed),
             message,
             is_injected: status & super::INJECTED != 0,
         }),

@@ -12,6 +12,7 @@ use std::time::Instant;
 use anstream::{print, println};
 use anyhow::{Result, bail};
 use quick_junit::{NonSuccessKind, TestCaseStatus};
+use strum::VariantArray;
 
 use super::junit::Junit;
 use super::walk;
@@ -89,8 +90,9 @@ fn describe(name: &str, outcome: &Outcome) -> String {
 
 fn summary(kinds: &[Kind], host_only: usize) -> String {
     let count_of = |kind| kinds.iter().filter(|other| **other == kind).count();
-    let parts: Vec<String> = Kind::ALL
-        .into_iter()
+    let parts: Vec<String> = Kind::VARIANTS
+        .iter()
+        .copied()
         .filter(|kind| *kind == Kind::Passed || count_of(*kind) > 0)
         .map(|kind| match kind {
             Kind::Passed if host_only > 0 => {

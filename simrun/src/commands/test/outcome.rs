@@ -25,7 +25,7 @@ pub struct Outcome {
     pub fired: Vec<usize>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::VariantArray)]
 pub enum Kind {
     Passed,
     Failed,
@@ -39,18 +39,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 9] = [
-        Self::Passed,
-        Self::Failed,
-        Self::Finding,
-        Self::Untested,
-        Self::Crashed,
-        Self::TimedOut,
-        Self::CompileError,
-        Self::CompileTimedOut,
-        Self::Skipped,
-    ];
-
     pub fn of_run(verdict: Verdict) -> Self {
         match verdict {
             Verdict::Passed => Self::Passed,

@@ -46,7 +46,7 @@ fn finding(text: &At<Word>) -> Result<Finding> {
     let (kind, place) = text.0.split_once(" at ").map_or((&*text.0, None), |(a, b)| (a, Some(b)));
     let name = kind.trim().to_lowercase().replace(['_', ' '], "-");
     let unknown =
-        |cause: String| Mistake::at(text, cause).suggesting(&name, Kind::NAMES.into_iter());
+        |cause: String| Mistake::at(text, cause).suggesting(&name, Kind::NAMES.iter().copied());
     let parse_place = |place: &str| {
         (place.trim().rsplit_once(':'))
             .and_then(|(file, line)| Some((file.into(), line.parse().ok()?)))
