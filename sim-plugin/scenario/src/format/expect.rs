@@ -69,26 +69,44 @@ pub struct Pattern {
 /// A kind of event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs, reason = "comments here would change the shape of the published schema")]
 pub enum EventKind {
+    /// An executable or a library registers its images.
     Register,
+    /// An executable or a library unregisters its images.
     Unregister,
+    /// A device has started.
     Init,
+    /// An image has been loaded on a device.
     Load,
+    /// An image has been unloaded from a device.
     Unload,
+    /// A `target` construct begins.
     Target,
+    /// `target enter data` or `target data` begins.
     EnterData,
+    /// `target exit data` begins, or `target data` ends.
     ExitData,
+    /// `target update` begins.
     Update,
+    /// A mapping is created.
     Map,
+    /// A mapping is removed.
     Unmap,
+    /// Memory has been allocated.
     Alloc,
+    /// Memory has been freed.
     Free,
+    /// A copy in any direction has been queued.
     Copy,
+    /// A copy from the host has been queued.
     ToDevice,
+    /// A copy to the host has been queued.
     FromDevice,
+    /// A copy within a device, or to another, has been queued.
     DeviceToDevice,
+    /// A memset has been queued.
     Fill,
+    /// A kernel is about to start.
     Launch,
 }
 

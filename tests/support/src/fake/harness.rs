@@ -8,10 +8,14 @@ use simrun_plugin_api::{self as plugin, ErrorKind, HostAddr, LaunchSize, Require
 
 use super::{FakePlugin, Machine};
 
+/// The default settings: a device starts at its first use, and the host may take its place.
 pub const LAZY: Settings =
     Settings { policy: || Policy::Default, eager: false, with_dynamic_loader: |work| work() };
+/// Devices start when a library is registered.
 pub const EAGER: Settings = Settings { eager: true, ..LAZY };
+/// A device that fails stops the program.
 pub const MANDATORY: Settings = Settings { policy: || Policy::Mandatory, ..LAZY };
+/// `map(tofrom : ...)`
 pub const TOFROM: MapFlags = MapFlags::TO.union(MapFlags::FROM);
 /// The key and the region of the library that [`Rig::with_main`] registers.
 pub const MAIN: HostAddr = HostAddr(0x100);
@@ -32,16 +36,21 @@ impl Listener for Heard {
     }
 }
 
+/// A runtime on a fake machine. Constructs go to device 0 unless they name another.
 pub struct Rig {
+    /// The runtime under test.
     pub runtime: Runtime,
+    /// The state of its devices.
     pub machine: Arc<Machine>,
     heard: Heard,
 }
 
+/// A machine with this many devices, and none of the optional operations.
 pub fn machine(devices: u32) -> Machine {
     Machine { devices, ..Machine::default() }
 }
 
+/// An entry of eight bytes for a library's table, named after its address.
 pub fn symbol(kind: SymbolKind, host: HostAddr) -> Symbol {
     Symbol { kind, name: format!("at_{host}"), host, size: 8 }
 }
@@ -76,10 +85,12 @@ pub fn through(pointer: &[AtomicU64], data: &[AtomicU64]) -> MapItem<'static> {
     MapItem { pointer: Some(HostAddr::from_ptr(pointer.as_ptr())), ..map(data, MapFlags::TO) }
 }
 
+/// Host memory that any thread may read and write while it is mapped.
 pub fn words<const N: usize>(values: [u64; N]) -> [AtomicU64; N] {
     values.map(AtomicU64::new)
 }
 
+/// A construct at line 7 of `f.c`.
 pub fn construct<'a>(device: i64, items: &'a [MapItem<'a>]) -> Construct<'a> {
     // SAFETY: the tests map only atomics that outlive their constructs.
     unsafe { Construct::new(device, Site(b";f.c;main;7;1;;"), items) }
@@ -92,6 +103,7 @@ pub fn word(argument: u64) -> &'static AtomicU64 {
 }
 
 impl Rig {
+    /// With the machine's plugin alone, and no library yet.
     pub fn new(machine: Machine, settings: Settings) -> Self {
         Self::beside(Vec::new(), machine, settings)
     }
@@ -107,31 +119,38 @@ impl Rig {
         Self { runtime, machine, heard }
     }
 
+    /// Registers a library whose one region is [`MAIN`].
     pub fn with_main(self) -> Self {
         self.runtime.register(MAIN, library("main", MAIN)).unwrap();
         self
     }
 
+    /// Runs the region [`MAIN`].
     pub fn target(&self, device: i64, items: &[MapItem<'_>]) -> Result<Ran> {
         self.runtime.target(&construct(device, items), MAIN, LaunchSize::default())
     }
 
+    /// `target enter data`
     pub fn enter(&self, items: &[MapItem<'_>]) -> Result<Ran> {
         self.runtime.enter_data(&construct(0, items), |_, _| ())
     }
 
+    /// `target exit data`
     pub fn exit(&self, items: &[MapItem<'_>]) -> Result<Ran> {
         self.runtime.exit_data(&construct(0, items))
     }
 
+    /// Says what kernels do from now on.
     pub fn set_kernel(&self, kernel: impl Fn(&[u64]) + Send + Sync + 'static) {
         *self.machine.kernel.lock().unwrap() = Some(Arc::new(kernel));
     }
 
+    /// Calls `hook` for each event, once the runtime has been told to listen.
     pub fn on_event(&self, hook: impl Fn() + Send + Sync + 'static) {
         assert!(self.heard.on_event.set(Box::new(hook)).is_ok(), "there is a hook already");
     }
 
+    /// Gives `hook` the log line of each call from now on. Its error fails the call.
     pub fn on_call(&self, hook: impl Fn(&str) -> plugin::Result<()> + Send + Sync + 'static) {
         *self.machine.hook.lock().unwrap() = Some(Arc::new(hook));
     }
@@ -163,6 +182,7 @@ impl Rig {
         (on_reached, resume)
     }
 
+    /// The log lines that contain `pattern`.
     pub fn calls(&self, pattern: &str) -> Vec<String> {
         self.machine
             .log
@@ -174,6 +194,7 @@ impl Rig {
             .collect()
     }
 
+    /// The warnings so far.
     pub fn warnings(&self) -> Vec<String> {
         self.heard.warnings.lock().unwrap().clone()
     }

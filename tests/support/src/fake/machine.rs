@@ -24,10 +24,13 @@ pub struct Module {
 /// What a test sets up and inspects. Calls are logged as `DEVICE OPERATION[ DETAIL]`.
 #[derive(Default)]
 pub struct Machine {
+    /// The number of its devices.
     pub devices: u32,
     /// It runs the images that start with `fake` and this.
     pub family: &'static str,
+    /// What each device says of itself.
     pub capabilities: Capabilities,
+    /// Whether devices can record events.
     pub has_events: bool,
     /// Whether devices can copy rows, copy to each other and fill.
     pub has_extras: bool,
@@ -37,14 +40,23 @@ pub struct Machine {
     pub batches: Mutex<Vec<usize>>,
     /// The failure that ended a batch, for the call that repeats that operation.
     pub refusal: Mutex<Option<Error>>,
+    /// Every call so far.
     pub log: Mutex<Vec<String>>,
+    /// Gets the log line of each call, and may block or fail it.
     pub hook: Mutex<Option<Hook>>,
+    /// What every kernel does with its arguments.
     pub kernel: Mutex<Option<Kernel>>,
+    /// The live allocations.
     pub memory: Mutex<BTreeMap<DeviceAddr, Block>>,
+    /// The storage of the images' variables.
     pub globals: Mutex<Vec<Vec<u8>>>,
+    /// Every image that has been loaded, by its id.
     pub modules: Mutex<Vec<Module>>,
+    /// The work that each queue has yet to do.
     pub queues: Mutex<HashMap<u64, Vec<Work>>>,
+    /// The queue of each event, by its id, until the event is released.
     pub events: Mutex<Vec<Option<u64>>>,
+    /// The last handle that a queue was given.
     pub handles: Mutex<u64>,
 }
 

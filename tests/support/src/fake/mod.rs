@@ -1,8 +1,6 @@
 //! A device that can fail or block at any call, and a runtime on it. The core's tests, models,
 //! properties and fuzz targets run on these.
 
-#![allow(missing_docs, reason = "test fixtures")]
-
 mod harness;
 mod machine;
 mod plugin;

@@ -9,6 +9,7 @@ use super::machine::{Block, Machine, Module};
 /// What memory holds at first if the runtime has promised to overwrite it.
 pub const UNWRITTEN: u8 = 0xee;
 
+/// The plugin whose devices are those of a [`Machine`].
 pub struct FakePlugin(pub Arc<Machine>);
 
 impl Plugin for FakePlugin {

@@ -10,14 +10,20 @@ use super::state::POINTER_EVERY;
 
 /// What a clause says about an item.
 #[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs, reason = "they are OpenMP's words")]
 pub struct Modifiers {
+    /// It is copied to the device.
     pub to: bool,
+    /// It is copied back to the host.
     pub from: bool,
+    /// It is copied whatever its reference count.
     pub always: bool,
+    /// Its reference count is set to zero.
     pub delete: bool,
+    /// It must be mapped already.
     pub present: bool,
+    /// `ompx_hold`: it uses the count that `target exit data` cannot lower.
     pub hold: bool,
+    /// No clause names it, so a part of it that is mapped will do.
     pub implicit: bool,
 }
 

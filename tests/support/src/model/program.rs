@@ -15,13 +15,18 @@ const PROLOGUE: &str = "long a0[6], a1[6], *a3 = malloc(sizeof a0), sum; static 
 
 /// One statement of a program.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "they are the directives, and code on the host")]
 pub enum Statement {
+    /// `target enter data`
     Enter(Vec<Item>),
+    /// `target exit data`
     Exit(Vec<Item>),
+    /// `target update`, to the device if the flag is set and otherwise from it.
     Update(Vec<Item>, bool),
+    /// `target`, with a kernel that uses its items.
     Target(Vec<Item>),
+    /// `target data` around further statements.
     Data(Vec<Item>, Vec<Statement>),
+    /// Code on the host that uses the arrays.
     Host,
 }
 
