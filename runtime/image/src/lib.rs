@@ -10,4 +10,4 @@ pub use container::{clang_versions, first_image_in, unwrap_image};
 pub use entry::{Entry, EntryKind};
 pub use error::ImageError;
 pub use kernel_name::{KERNEL_PREFIX, KernelName};
-pub use target::{AmdFeature, AmdTarget, CudaTarget, Target};
+pub use target::{AmdFeature, AmdTarget, CudaTarget, PTX_SECTION, Target, section_named};

@@ -8,6 +8,9 @@ use goblin::elf::header::{self, EI_ABIVERSION, Header};
 const EM_AMDGPU: u16 = 224;
 const BITCODE_MAGIC: &[u8] = b"BC\xC0\xDE";
 
+/// The section in which Simrun's `ptxas` and `nvlink` keep modules of PTX, each followed by a zero.
+pub const PTX_SECTION: &str = ".simrun.ptx";
+
 /// What an image needs to run on. It displays as users name it: `x86-64`, `sm_90`, `gfx90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -15,6 +18,9 @@ pub enum Target {
     X86_64,
     /// A cubin.
     Cubin(CudaTarget),
+    /// A cubin from Simrun's own `nvlink`, which has PTX in [`PTX_SECTION`] instead of machine code.
+    /// Only the virtual GPU runs it.
+    VirtualCubin(CudaTarget),
     /// PTX text, which the driver compiles.
     Ptx(CudaTarget),
     /// An AMD code object.
@@ -28,7 +34,7 @@ pub enum Target {
 }
 
 impl Target {
-    /// Reads an image's header.
+    /// Reads an image's headers.
     pub fn of(image: &[u8]) -> Self {
         if image.starts_with(BITCODE_MAGIC) {
             return Self::Bitcode;
@@ -39,6 +45,9 @@ impl Target {
         let Ok(header) = Elf::parse_header(image) else { return Self::Unknown };
         match header.e_machine {
             header::EM_X86_64 => Self::X86_64,
+            header::EM_CUDA if section_named(image, PTX_SECTION).is_some() => {
+                Self::VirtualCubin(CudaTarget::of_cubin(&header))
+            }
             header::EM_CUDA => Self::Cubin(CudaTarget::of_cubin(&header)),
             EM_AMDGPU => Self::Amd(AmdTarget::of_code_object(&header)),
             other => Self::OtherElf(other),
@@ -51,6 +60,7 @@ impl fmt::Display for Target {
         match self {
             Self::X86_64 => f.write_str("x86-64"),
             Self::Cubin(target) => write!(f, "{target}"),
+            Self::VirtualCubin(target) => write!(f, "{target} for the virtual GPU"),
             Self::Ptx(target) => write!(f, "PTX for {target}"),
             Self::Amd(target) => write!(f, "{target}"),
             Self::OtherElf(machine) => write!(f, "ELF for {}", header::machine_to_str(*machine)),
@@ -58,6 +68,14 @@ impl fmt::Display for Target {
             Self::Unknown => f.write_str("an unknown format"),
         }
     }
+}
+
+/// The contents of an ELF image's section, if the image is well formed and has it.
+pub fn section_named<'a>(image: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let elf = Elf::parse(image).ok()?;
+    let mut sections = elf.section_headers.iter();
+    let section = sections.find(|it| elf.shdr_strtab.get_at(it.sh_name) == Some(name))?;
+    image.get(section.file_range()?)
 }
 
 // The architecture of an NVIDIA image.

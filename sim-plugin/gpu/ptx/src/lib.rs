@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod embedded;
 mod link;
 mod module;
 mod parser;
