@@ -1,5 +1,6 @@
 //! Turning the source of a test or a scenario into an executable.
 
+use std::borrow::Cow;
 use std::env;
 use std::ffi::OsString;
 use std::fs;
@@ -14,7 +15,7 @@ use anyhow::{Context, Result};
 use crate::environment::{self, Variables};
 use crate::process::{self, Finished};
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Compiler, Language, check};
+use crate::toolchain::{self, Compiler, Language, Request};
 
 /// How long a build may take when the user names no limit.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -71,6 +72,15 @@ pub struct Flags {
     pub fortran: Vec<OsString>,
 }
 
+impl Flags {
+    fn of(&self, language: Language) -> &[OsString] {
+        match language {
+            Language::C => &self.c,
+            Language::Cxx => &self.cxx,
+        }
+    }
+}
+
 /// One build.
 pub struct Job<'a> {
     pub source: &'a Source,
@@ -93,8 +103,8 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(runtime: &'a Runtime) -> Result<Self> {
-        let c = toolchain::find(Language::C, runtime)?;
-        Ok(Self { runtime, c, cxx: toolchain::find(Language::Cxx, runtime)? })
+        let c = toolchain::find(Language::C, false, runtime)?;
+        Ok(Self { runtime, c, cxx: toolchain::find(Language::Cxx, false, runtime)? })
     }
 
     /// All about the compilers that could change what they build.
@@ -106,11 +116,11 @@ impl<'a> Builder<'a> {
     pub fn build(&self, job: &Job) -> Result<Finished> {
         let mut command = match job.source {
             Source::File(path, language) => {
-                let (compiler, flags) = self.for_language(*language, &job.flags);
                 let mut args = vec![operand(path, job.base).into(), "-o".into()];
                 args.push(job.output.join(EXECUTABLE).into());
-                args.extend_from_slice(flags);
-                compiler.command(*language, &args, job.base, self.runtime)?
+                args.extend_from_slice(job.flags.of(*language));
+                let request = Request::new(&args, job.base)?;
+                self.compiler(*language, &request)?.command(*language, &request, self.runtime)?
             }
             Source::Fortran(path) => fortran_command(path, job)?,
             Source::Scripted(folder) => self.script_command(folder, job)?,
@@ -118,15 +128,15 @@ impl<'a> Builder<'a> {
         process::watch(command.env("TMPDIR", job.scratch), job.timeout)
     }
 
-    fn for_language<'f>(
-        &self,
-        language: Language,
-        flags: &'f Flags,
-    ) -> (&Compiler, &'f [OsString]) {
-        match language {
-            Language::C => (&self.c, &flags.c),
-            Language::Cxx => (&self.cxx, &flags.cxx),
-        }
+    /// The default compiler may be unable to build for a GPU, so one that can is sought when needed.
+    fn compiler(&self, language: Language, request: &Request) -> Result<Cow<'_, Compiler>> {
+        Ok(match language {
+            _ if request.needs_device_runtime() => {
+                Cow::Owned(toolchain::find(language, true, self.runtime)?)
+            }
+            Language::C => Cow::Borrowed(&self.c),
+            Language::Cxx => Cow::Borrowed(&self.cxx),
+        })
     }
 
     /// A script splits `$CC` and `$OFFLOAD_FLAGS` at spaces, so paths and the user's flags go
@@ -136,24 +146,25 @@ impl<'a> Builder<'a> {
         fs::create_dir(&tools)?;
         let mut variables = Variables::new();
         environment::prepend(&mut variables, "PATH", &tools, |_| false)?;
-        let clang = |language| {
-            let (compiler, flags) = self.for_language(language, &job.flags);
-            (compiler.plain_command(language, self.runtime), flags)
-        };
-        let flang = [vec![env::current_exe()?.into(), "fc".into()], Vec::new()];
-        for (variable, name, ([before, after], flags)) in [
-            ("CC", "simrun-cc", clang(Language::C)),
-            ("CXX", "simrun-c++", clang(Language::Cxx)),
-            ("FC", "simrun-fc", (flang, &job.flags.fortran)),
-        ] {
-            let flags = anchored(flags, &std::path::absolute(job.base)?);
-            let flags = check::expand(&flags, check::is_given(&flags));
-            let (before, after) = (shell_words(&before)?, shell_words(&[flags, after].concat())?);
-            let script: [&[u8]; _] = [b"#!/bin/sh\nexec ", &before, b" \"$@\" ", &after, b"\n"];
-            process::write_executable(&tools.join(name), &script.concat())?;
+        let base = std::path::absolute(job.base)?;
+        let mut wrap = |variable: &str, name: &str, [before, after]: [Vec<OsString>; 2]| {
             variables.insert(variable.into(), name.into());
+            let script = toolchain::wrapper_script(&before, &after)?;
+            Ok::<_, anyhow::Error>(process::write_executable(&tools.join(name), &script)?)
+        };
+        let fortran = vec![env::current_exe()?.into(), "fc".into()];
+        wrap("FC", "simrun-fc", [fortran, anchored(&job.flags.fortran, &base)])?;
+        let mut offload_flags = Vec::new();
+        for (variable, name, language) in
+            [("CXX", "simrun-c++", Language::Cxx), ("CC", "simrun-cc", Language::C)]
+        {
+            let flags = anchored(job.flags.of(language), &base);
+            let request = Request::new(&flags, &base)?;
+            let compiler = self.compiler(language, &request)?;
+            wrap(variable, name, compiler.plain_command(language, &request, self.runtime)?)?;
+            offload_flags = compiler.offload_flags(&request);
         }
-        variables.insert("OFFLOAD_FLAGS".into(), self.c.offload_flags().join(" ").into());
+        variables.insert("OFFLOAD_FLAGS".into(), offload_flags.join(" ").into());
 
         let script = std::path::absolute(folder.join(SCRIPT))?;
         let mut command = Command::new("/bin/sh");
@@ -172,7 +183,7 @@ fn fortran_command(path: &Path, job: &Job) -> Result<Command> {
     // Builds that run side by side must not share the files of their modules.
     let is_folder = |flag: &OsString| flag == "-module-dir" || flag.as_bytes().starts_with(b"-J");
     if !job.flags.fortran.iter().any(is_folder) {
-        command.arg("-module-dir").arg(job.scratch);
+        command.arg("-J").arg(job.scratch);
     }
     command.args(&job.flags.fortran).current_dir(job.base);
     Ok(command)
@@ -203,8 +214,4 @@ fn anchored(flags: &[OsString], base: &Path) -> Vec<OsString> {
         _ => flag.clone(),
     };
     flags.iter().map(anchor).collect()
-}
-
-fn shell_words(words: &[OsString]) -> Result<Vec<u8>> {
-    Ok(shlex::bytes::try_join(words.iter().map(|word| word.as_bytes()))?)
 }

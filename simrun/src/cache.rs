@@ -49,6 +49,13 @@ pub fn recordings() -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// The folder for what is known about each compiler, and for what is made for it.
+pub fn compilers() -> Result<PathBuf> {
+    let folder = root()?.join("compilers");
+    create_folder(&folder)?;
+    Ok(folder)
+}
+
 /// Whether this is the first call with `event` since the cache was made.
 pub fn is_first_time(event: &str) -> bool {
     root().is_ok_and(|root| File::create_new(root.join(event)).is_ok())

@@ -71,6 +71,12 @@ enum Command {
     Devices(DeviceOptions),
     /// Print the shell commands that make any launcher use Simrun's runtime
     Env(DeviceOptions),
+    /// Keep PTX in an object file, in place of NVIDIA's assembler
+    #[command(hide = true)]
+    Ptxas,
+    /// Link such files into an image for the virtual GPU, in place of NVIDIA's linker
+    #[command(hide = true)]
+    Nvlink,
     /// Write the runtime folder, man pages and completions below a package's prefix
     #[command(hide = true)]
     Stage { prefix: PathBuf },
@@ -89,8 +95,8 @@ pub fn main() -> ExitCode {
 fn run() -> anyhow::Result<ExitCode> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
     // The compiler's arguments, `--help` and `--` among them, are none of the parser's business.
-    let is_compiler =
-        words.get(1).is_some_and(|word| word == "cc" || word == "c++" || word == "fc");
+    let compilers = ["cc", "c++", "fc", "ptxas", "nvlink"];
+    let is_compiler = words.get(1).is_some_and(|word| compilers.iter().any(|name| word == name));
     let compiler_args = if is_compiler { words.split_off(2) } else { Vec::new() };
     let arguments = Arguments::parse_from(words);
     match arguments.command {
@@ -100,6 +106,8 @@ fn run() -> anyhow::Result<ExitCode> {
         Some(Command::Cc) => commands::cc::run(Language::C, &compiler_args),
         Some(Command::Cxx) => commands::cc::run(Language::Cxx, &compiler_args),
         Some(Command::Fc) => commands::cc::run_fortran(&compiler_args),
+        Some(Command::Ptxas) => toolchain::cubin::assemble(&compiler_args),
+        Some(Command::Nvlink) => toolchain::cubin::link(&compiler_args),
         Some(Command::Test(options)) => commands::test::run(&options),
         Some(Command::Sweep(options)) => commands::sweep::run(&options),
         Some(Command::Explore(options)) => commands::explore::run(&options),

@@ -85,6 +85,8 @@ const SECOND_ENCODING: u8 = 8;
 /// Marks code that uses one chip's own instructions, in each encoding. CUDA 13 does not set it.
 const FIRST_ACCELERATED: u32 = 0x800;
 const SECOND_ACCELERATED: u32 = 0x8;
+/// Marks code with 64-bit addresses, in the first encoding.
+const FIRST_64_BIT: u32 = 0x400;
 
 /// A compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +98,22 @@ pub struct CudaTarget {
 }
 
 impl CudaTarget {
+    /// The ELF OS ABI of a cubin whose flags are [`Self::elf_flags`].
+    pub const OS_ABI: u8 = 0x33;
+    /// The ELF ABI version of such a cubin.
+    pub const ABI_VERSION: u8 = SECOND_ENCODING - 1;
+
+    /// The capability with a name such as `sm_90` or `sm_90a`.
+    pub fn named(name: &str) -> Option<Self> {
+        let number = name.strip_prefix("sm_")?.trim_end_matches(char::is_alphabetic);
+        Some(Self { sm: number.parse::<u8>().ok()?.into(), exact: name.ends_with('a') })
+    }
+
+    /// The `e_flags` of a cubin for it, in the first encoding, which every release of LLVM reads.
+    pub fn elf_flags(self) -> u32 {
+        self.sm | FIRST_64_BIT | if self.exact { FIRST_ACCELERATED } else { 0 }
+    }
+
     pub(crate) fn of_cubin(header: &Header) -> Self {
         let flags = header.e_flags;
         if header.e_ident[EI_ABIVERSION] >= SECOND_ENCODING {
@@ -113,9 +131,7 @@ impl CudaTarget {
             .filter(|line| !line.is_empty() && !line.starts_with(b"//"));
         lines.next()?.strip_prefix(b".version")?;
         let targets = str::from_utf8(lines.next()?.strip_prefix(b".target")?).ok()?;
-        let name = targets.split(',').find_map(|target| target.trim().strip_prefix("sm_"))?;
-        let sm = name.trim_end_matches(char::is_alphabetic).parse().ok()?;
-        Some(Self { sm, exact: name.ends_with('a') })
+        targets.split(',').find_map(|target| Self::named(target.trim()))
     }
 }
 

@@ -7,13 +7,13 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Flang, Language, check};
+use crate::toolchain::{self, Fortran, Language, Request, check};
 use crate::{cache, process, text};
 
 pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
-    let runtime = Runtime::unpack()?;
-    let compiler = toolchain::find(language, &runtime)?;
-    Ok(start(compiler.command(language, args, Path::new("."), &runtime)?, args, &runtime))
+    let (request, runtime) = (Request::new(args, Path::new("."))?, Runtime::unpack()?);
+    let compiler = toolchain::find(language, request.needs_device_runtime(), &runtime)?;
+    Ok(start(compiler.command(language, &request, &runtime)?, &request, &runtime))
 }
 
 pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
@@ -21,12 +21,12 @@ pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
         !check::is_given(args),
         "there is no --check for Fortran: flang 22 cannot instrument loads and stores"
     );
-    let runtime = Runtime::unpack()?;
-    Ok(start(Flang::find(&runtime)?.command(args, &runtime)?, args, &runtime))
+    let (request, runtime) = (Request::new(args, Path::new("."))?, Runtime::unpack()?);
+    Ok(start(Fortran::find(&request)?.command(&request, &runtime)?, &request, &runtime))
 }
 
-fn start(mut compiler: Command, args: &[OsString], runtime: &Runtime) -> ExitCode {
-    if runtime.is_exposed() && toolchain::links(args) && cache::is_first_time("warned-exposed") {
+fn start(mut compiler: Command, request: &Request, runtime: &Runtime) -> ExitCode {
+    if runtime.is_exposed() && request.links() && cache::is_first_time("warned-exposed") {
         text::warn(format_args!(
             "programs that are linked now start only under \
              `simrun exec`\n  \

@@ -1,8 +1,9 @@
 //! The little that simrun needs to know about a user's compiler arguments.
 
-use std::ffi::OsString;
-use std::fs;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use super::Language;
 
@@ -57,6 +58,13 @@ const DEBUG_LEVELS: &[&str] = &[
     "-gsce",
     "-gused",
 ];
+
+/// Where the linker finds a library that no `-L` leads to.
+const SYSTEM_FOLDERS: [&str; 5] =
+    ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib64", "/usr/local/lib"];
+
+/// Options that choose devices, by their triples or their architectures.
+const TARGET_OPTIONS: [&str; 3] = ["-fopenmp-targets=", "--offload-targets=", "--offload-arch"];
 
 /// Response files can name others. This many levels are read, so that a cycle ends.
 const MAX_NESTING: usize = 8;
@@ -133,9 +141,30 @@ impl Arguments {
 
     /// Whether the user has said which devices to compile for, or that there is to be no OpenMP.
     pub fn chooses_targets(&self) -> bool {
-        let options = ["-fopenmp-targets=", "--offload-targets=", "--offload-arch", "-fno-openmp"];
-        let is_choice = |word: &str| options.iter().any(|option| word.starts_with(option));
-        self.0.iter().any(|word| is_choice(word) && !word.starts_with("-fno-openmp-"))
+        TARGET_OPTIONS.iter().any(|option| self.has(option)) || self.disables_openmp()
+    }
+
+    /// Whether the user builds without OpenMP.
+    pub fn disables_openmp(&self) -> bool {
+        self.0.iter().any(|word| word == "-fno-openmp")
+    }
+
+    /// Whether NVIDIA's GPUs are among the devices that the user has chosen.
+    pub fn chooses_nvidia(&self) -> bool {
+        let is_choice = |word: &&String| TARGET_OPTIONS.iter().any(|it| word.starts_with(it));
+        let mut choices = self.0.iter().filter(is_choice);
+        choices.any(|word| word.contains("nvptx") || word.contains("sm_"))
+            && !self.disables_openmp()
+    }
+
+    /// Whether the user has named a GPU's architecture, and not only its vendor.
+    pub fn chooses_architecture(&self) -> bool {
+        self.has("--offload-arch") || self.has("-march=sm_")
+    }
+
+    /// Whether a word starts with `option`.
+    pub fn has(&self, option: &str) -> bool {
+        self.0.iter().any(|word| word.starts_with(option))
     }
 
     /// Whether clang will link. Libraries added to `-v` or to a lone header would make it try.
@@ -155,6 +184,20 @@ impl Arguments {
 }
 
 impl Inputs {
+    /// Whether the content of any file or library is as `holds` asks. `base` is the folder that the
+    /// linker runs in.
+    pub fn any(&self, base: &Path, holds: fn(&[u8]) -> bool) -> bool {
+        let inherited = env::var_os("LIBRARY_PATH").unwrap_or_default();
+        let folders: Vec<_> = (self.folders.iter().cloned())
+            .chain(env::split_paths(&inherited).filter(|_| !inherited.is_empty()))
+            .chain(SYSTEM_FOLDERS.map(PathBuf::from))
+            .map(|folder| base.join(folder))
+            .collect();
+        let libraries = self.libraries.iter().flat_map(|name| library_files(name, &folders));
+        let mut files = self.files.iter().map(|file| base.join(file)).chain(libraries);
+        files.any(|file| holds_for_file(&file, holds))
+    }
+
     fn add(&mut self, word: &str, value: Option<&str>) {
         if let Some(joined) = word.strip_prefix("-l") {
             self.libraries.push(value.unwrap_or(joined).into());
@@ -164,6 +207,31 @@ impl Inputs {
             self.files.push(word.into());
         }
     }
+}
+
+/// The shared and the static library for `-lNAME`, from the first folder that has either.
+fn library_files(name: &str, folders: &[PathBuf]) -> Vec<PathBuf> {
+    let names = match name.strip_prefix(':') {
+        Some(exact) => vec![exact.to_owned()],
+        None => vec![format!("lib{name}.so"), format!("lib{name}.a")],
+    };
+    let in_folder = |folder: &PathBuf| -> Vec<_> {
+        names.iter().map(|name| folder.join(name)).filter(|path| path.is_file()).collect()
+    };
+    folders.iter().map(in_folder).find(|files| !files.is_empty()).unwrap_or_default()
+}
+
+fn holds_for_file(path: &Path, holds: fn(&[u8]) -> bool) -> bool {
+    // Reading a pipe would take its content away from the linker, which reports any other error.
+    let read = |path: &Path| path.is_file().then(|| fs::read(path).ok())?;
+    let Some(content) = read(path) else { return false };
+    if !content.starts_with(b"!<thin>\n") {
+        return holds(&content);
+    }
+    // goblin does not read thin archives. They hold only their members' paths, each on a line.
+    let members = content.split(|byte| *byte == b'\n').filter_map(|line| line.strip_suffix(b"/"));
+    let folder = path.parent().unwrap_or(path);
+    members.filter_map(|it| read(&folder.join(OsStr::from_bytes(it)))).any(|it| holds(&it))
 }
 
 fn options<'a>(

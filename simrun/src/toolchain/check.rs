@@ -1,9 +1,7 @@
 //! What `--check` adds to a compiler's command line, and whether a link has code that needs it.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use goblin::archive::Archive;
@@ -12,11 +10,12 @@ use goblin::elf::sym::STB_GLOBAL;
 use memchr::memmem;
 use simrun_events::checker::CHECKER_FILE;
 
-use super::arguments::{Arguments, Inputs};
-use super::never_unused;
+use super::arguments::Arguments;
+use super::{Device, Request, never_unused};
+use crate::cache;
 
 /// The option, which is simrun's own among the compiler's.
-const OPTION: &str = "--check";
+pub(super) const OPTION: &str = "--check";
 
 /// AddressSanitizer's pass calls a hook for each access, of any size, and keeps the optimiser from
 /// loading what the source does not. ThreadSanitizer's tells atomics apart. The driver would refuse
@@ -46,10 +45,6 @@ const EXACTNESS: [&str; 4] =
 /// The passes make every file call this when it is loaded, even one with no loads or stores.
 const START_HOOK: &str = "__tsan_init";
 
-/// Where the linker finds a library that no `-L` leads to.
-const SYSTEM_FOLDERS: [&str; 5] =
-    ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib64", "/usr/local/lib"];
-
 /// Whether a user's options have [`OPTION`].
 pub fn is_given(options: &[OsString]) -> bool {
     options.iter().any(|option| option == OPTION)
@@ -61,7 +56,7 @@ pub(super) fn needs_checker(is_given: bool, arguments: &Arguments, base: &Path) 
     let inputs = arguments.inputs();
     if is_given {
         ensure!(
-            inputs.has_sources || has_checked_file(&inputs, base),
+            inputs.has_sources || inputs.any(base, is_checked),
             "{OPTION} was given to the link, but none of its inputs was compiled with it, so \
              nothing would be checked: add {OPTION} to the compiler's flags too, and rebuild the \
              objects"
@@ -69,7 +64,7 @@ pub(super) fn needs_checker(is_given: bool, arguments: &Arguments, base: &Path) 
         return Ok(true);
     }
     // ThreadSanitizer's own objects call the same hook.
-    Ok(!arguments.sanitizes() && has_checked_file(&inputs, base))
+    Ok(!arguments.sanitizes() && inputs.any(base, is_checked))
 }
 
 /// These go first: the checker must precede the C library and libomp, and any allocator of the user's.
@@ -78,56 +73,40 @@ pub(super) fn link_flags() -> Vec<OsString> {
 }
 
 /// A user's options, with [`OPTION`] replaced by what it stands for, and the checker if it `is_linked`.
-pub fn expand(options: &[OsString], is_linked: bool) -> Vec<OsString> {
+pub fn expand(request: &Request, is_linked: bool) -> Result<Vec<OsString>> {
     let mut expanded = Vec::new();
     if is_linked {
         expanded.extend(never_unused(link_flags()));
     }
-    expanded.extend(options.iter().filter(|option| *option != OPTION).cloned());
-    if is_given(options) {
+    expanded.extend(request.options.iter().filter(|option| *option != OPTION).cloned());
+    if is_given(&request.options) {
         // These follow the user's `-O2`, which would override them.
-        let passes = PASS_OPTIONS.into_iter().flat_map(|option| ["-mllvm", option]).chain([PASSES]);
-        let last = passes.flat_map(|word| ["-Xclang", word]).chain(EXACTNESS);
-        expanded.extend(never_unused(last.map(Into::into).collect()));
+        let options = PASS_OPTIONS.into_iter().flat_map(|it| ["-Xclang", "-mllvm", "-Xclang", it]);
+        let mut flags: Vec<OsString> = options.map(Into::into).collect();
+        if request.device == Device::VirtualGpu {
+            // The virtual GPU sees each access by itself, so its code only gets a mark from our ptxas.
+            let for_host = EXACTNESS.map(Into::into).into_iter().chain([passes_in_disguise()?]);
+            flags.extend(for_host.flat_map(|flag| ["-Xarch_host".into(), flag]));
+        } else {
+            flags.extend(["-Xclang", PASSES].into_iter().chain(EXACTNESS).map(Into::into));
+        }
+        expanded.extend(never_unused(flags));
     }
-    expanded
+    Ok(expanded)
 }
 
-fn has_checked_file(inputs: &Inputs, base: &Path) -> bool {
-    let inherited = env::var_os("LIBRARY_PATH").unwrap_or_default();
-    let folders: Vec<_> = (inputs.folders.iter().cloned())
-        .chain(env::split_paths(&inherited).filter(|_| !inherited.is_empty()))
-        .chain(SYSTEM_FOLDERS.map(PathBuf::from))
-        .map(|folder| base.join(folder))
-        .collect();
-    let libraries = inputs.libraries.iter().flat_map(|name| library_files(name, &folders));
-    let mut files = inputs.files.iter().map(|file| base.join(file)).chain(libraries);
-    files.any(|file| is_checked_file(&file))
-}
-
-/// The shared and the static library for `-lNAME`, from the first folder that has either.
-fn library_files(name: &str, folders: &[PathBuf]) -> Vec<PathBuf> {
-    let names = match name.strip_prefix(':') {
-        Some(exact) => vec![exact.to_owned()],
-        None => vec![format!("lib{name}.so"), format!("lib{name}.a")],
-    };
-    let in_folder = |folder: &PathBuf| -> Vec<_> {
-        names.iter().map(|name| folder.join(name)).filter(|path| path.is_file()).collect()
-    };
-    folders.iter().map(in_folder).find(|files| !files.is_empty()).unwrap_or_default()
-}
-
-fn is_checked_file(path: &Path) -> bool {
-    // Reading a pipe would take its content away from the linker, which reports any other error.
-    let read = |path: &Path| path.is_file().then(|| fs::read(path).ok())?;
-    let Some(content) = read(path) else { return false };
-    if !content.starts_with(b"!<thin>\n") {
-        return is_checked(&content);
+/// An option that stands for [`PASSES`] and, unlike `-Xclang`, may follow `-Xarch_host`.
+///
+/// The driver hands the width of a tab to the compiler proper as a word of its own, where `@FILE` is
+/// replaced by the words in that file. The first of them is the default width.
+fn passes_in_disguise() -> Result<OsString> {
+    let words = format!("8 {PASSES}\n");
+    let file = cache::compilers()?.join(format!("options-{}", cache::name_for(&words)));
+    if cache::mark_used(&file).is_err() {
+        cache::write(&file, words.as_bytes())?;
+        cache::mark_used(&file)?;
     }
-    // goblin does not read thin archives. They hold only their members' paths, each on a line.
-    let members = content.split(|byte| *byte == b'\n').filter_map(|line| line.strip_suffix(b"/"));
-    let folder = path.parent().unwrap_or(path);
-    members.filter_map(|it| read(&folder.join(OsStr::from_bytes(it)))).any(|it| is_checked(&it))
+    Ok(super::joined("-ftabstop=@", &file))
 }
 
 /// Whether an object, a shared library or a member of an archive imports [`START_HOOK`].

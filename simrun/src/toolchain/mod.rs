@@ -2,19 +2,23 @@
 
 mod arguments;
 pub mod check;
-mod flang;
+pub mod cubin;
+mod fortran;
+mod gpu;
 mod probe;
+mod request;
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use self::arguments::Arguments;
-pub use self::flang::Flang;
+pub use self::fortran::Fortran;
 pub use self::probe::find;
+pub use self::request::{Device, Request};
 use crate::cache;
 use crate::runtime::{EXEC_ONLY, Runtime};
 
@@ -40,6 +44,8 @@ pub struct Compiler {
     triple: String,
     has_libatomic: bool,
     linker_wrapper: PathBuf,
+    /// The `lib` folder of its release of LLVM.
+    libraries: PathBuf,
     /// Stands for the compiler's file, and changes when that does.
     fingerprint: String,
     /// A cache folder with links to `omp.h` and libomp, its own or borrowed. It is better in a
@@ -48,61 +54,85 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// The command that compiles or links with `args` in the folder `base`, and all that
-    /// offloading needs.
+    /// The command that does what is asked, with all that offloading needs.
     pub fn command(
         &self,
         language: Language,
-        args: &[OsString],
-        base: &Path,
+        request: &Request,
         runtime: &Runtime,
     ) -> Result<Command> {
-        let arguments = Arguments::read(args, base);
-        let mut first = self.search_flags(language, runtime);
+        let arguments = &request.arguments;
+        let mut first = self.search_flags(language, request, runtime)?;
         first.extend((!arguments.chooses_debug_level()).then(|| LINE_TABLES.into()));
-        if arguments.chooses_targets() {
-            first.push("-fopenmp".into());
-        } else {
-            first.extend(self.offload_flags().map(Into::into));
-        }
+        first.extend(self.offload_flags(request).into_iter().map(Into::into));
+        let (mut last, mut has_checker) = (self.toolkit_flags(request)?, false);
         if arguments.links() {
             first.extend(self.runpath_flags(runtime));
+            last.extend(self.link_flags());
+            let is_given = check::is_given(&request.options);
+            has_checker = check::needs_checker(is_given, arguments, request.base)?;
         }
         let mut command = Command::new(&self.path);
-        // Whatever follows `--` is a file name.
-        let (options, files) =
-            args.split_at(args.iter().position(|arg| arg == "--").unwrap_or(args.len()));
-        let has_checker =
-            arguments.links() && check::needs_checker(check::is_given(options), &arguments, base)?;
-        command.args(never_unused(first)).args(check::expand(options, has_checker));
-        if arguments.links() {
-            command.args(never_unused(self.link_flags()));
-        }
-        command.args(files).current_dir(base);
+        command.args(never_unused(first)).args(check::expand(request, has_checker)?);
+        command.args(never_unused(last)).args(request.files).current_dir(request.base);
         Ok(command)
     }
 
-    /// The flags that make an x86-64 image. It needs none of LLVM's libraries for GPUs.
-    pub fn offload_flags(&self) -> [String; 3] {
-        ["-fopenmp".into(), format!("-fopenmp-targets={}", self.triple), "-nogpulib".into()]
+    /// The flags that make an image for the device that is asked for.
+    pub fn offload_flags(&self, request: &Request) -> Vec<String> {
+        request.offload_flags(&self.triple)
     }
 
-    /// The words before and after a user's arguments, for a command that finds libomp and our
-    /// runtime but leaves offloading to those arguments.
-    pub fn plain_command(&self, language: Language, runtime: &Runtime) -> [Vec<OsString>; 2] {
+    /// The words before and after a script's arguments, for a command that has the flags in `request`
+    /// and finds libomp and our runtime, but leaves offloading to those arguments.
+    pub fn plain_command(
+        &self,
+        language: Language,
+        request: &Request,
+        runtime: &Runtime,
+    ) -> Result<[Vec<OsString>; 2]> {
+        let mut first = self.search_flags(language, request, runtime)?;
         // clang takes the last level of debug information, so the user's wins over this one.
-        let first = [self.search_flags(language, runtime), vec![LINE_TABLES.into()]].concat();
+        first.push(LINE_TABLES.into());
         let before = [self.path.clone().into()].into_iter().chain(never_unused(first));
-        let after = [self.link_flags(), self.runpath_flags(runtime)].concat();
-        [before.collect(), never_unused(after).collect()]
+        let mut after = check::expand(request, check::is_given(&request.options))?;
+        let last = [self.toolkit_flags(request)?, self.link_flags(), self.runpath_flags(runtime)];
+        after.extend(never_unused(last.concat()));
+        Ok([before.collect(), after])
     }
 
     /// These come first, so that `-lomptarget` finds ours before any that the user's flags lead to.
-    fn search_flags(&self, language: Language, runtime: &Runtime) -> Vec<OsString> {
+    fn search_flags(
+        &self,
+        language: Language,
+        request: &Request,
+        runtime: &Runtime,
+    ) -> Result<Vec<OsString>> {
         let support = self.support.as_path();
         let paths = [("-L", runtime.folder()), ("-L", support), ("-idirafter", support)];
-        let paths = paths.into_iter().flat_map(|(flag, path)| [flag.into(), path.into()]);
-        paths.chain((language == Language::Cxx).then(|| "--driver-mode=g++".into())).collect()
+        let mut flags: Vec<OsString> =
+            paths.into_iter().flat_map(|(flag, path)| [flag.into(), path.into()]).collect();
+        flags.extend((language == Language::Cxx).then(|| "--driver-mode=g++".into()));
+        if request.needs_device_runtime() {
+            // Debian's clang 19 does not look in its own folder.
+            flags.push(joined("--libomptarget-nvptx-bc-path=", &self.device_runtime()?));
+        }
+        Ok(flags)
+    }
+
+    /// These follow the user's flags, which may name a toolkit that is not there.
+    fn toolkit_flags(&self, request: &Request) -> Result<Vec<OsString>> {
+        if request.device != Device::VirtualGpu {
+            return Ok(Vec::new());
+        }
+        Ok(vec![
+            joined("--cuda-path=", &gpu::toolkit(self, request)?),
+            "-Wno-unknown-cuda-version".into(),
+        ])
+    }
+
+    fn device_runtime(&self) -> Result<PathBuf> {
+        gpu::device_runtime(&self.libraries, self.version)
     }
 
     /// Clang gives the device link every library of the host link.
@@ -158,9 +188,17 @@ impl Language {
     }
 }
 
-/// Whether a compiler will link, given these arguments.
-pub fn links(args: &[OsString]) -> bool {
-    Arguments::read(args, Path::new(".")).links()
+/// A shell script that runs a command with some words before its own arguments, and some after them.
+pub fn wrapper_script(before: &[OsString], after: &[OsString]) -> Result<Vec<u8>> {
+    let quote = |words: &[OsString]| shlex::bytes::try_join(words.iter().map(|it| it.as_bytes()));
+    let parts: [&[u8]; _] =
+        [b"#!/bin/sh\nexec ", &quote(before)?, b" \"$@\" ", &quote(after)?, b"\n"];
+    Ok(parts.concat())
+}
+
+/// An option with a path as its value, in one word.
+fn joined(option: &str, path: &Path) -> OsString {
+    [option.as_ref(), path.as_os_str()].into_iter().collect()
 }
 
 /// The flags that make a program load a library of the runtime folder, whether it calls it or not.

@@ -7,27 +7,34 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Compiler, LIBOMP, Language};
+use super::{Compiler, LIBOMP, Language, Request};
 use crate::releases::CLANG_VERSIONS;
 use crate::runtime::Runtime;
 use crate::{cache, process};
 
 /// The compiler for a language. C++ follows `SIMRUN_CC` unless `SIMRUN_CXX` is set.
-pub fn find(language: Language, runtime: &Runtime) -> Result<Compiler> {
+pub fn find(language: Language, needs_device_runtime: bool, runtime: &Runtime) -> Result<Compiler> {
     let variables: &[&str] = match language {
         Language::C => &["SIMRUN_CC"],
         Language::Cxx => &["SIMRUN_CXX", "SIMRUN_CC"],
     };
-    for variable in variables {
-        if let Some(name) = env::var_os(variable).filter(|name| !name.is_empty()) {
-            return which::which(&name)
-                .ok()
-                .context("there is no such program")
-                .and_then(|path| probe(&path, runtime))
-                .with_context(|| format!("cannot use {variable}={}", name.display()));
+    let accept = |path: &Path| {
+        let compiler = probe(path, runtime)?;
+        if needs_device_runtime {
+            compiler.device_runtime()?;
         }
-    }
-    newest(runtime)
+        Ok(compiler)
+    };
+    let named = variables.iter().find_map(|variable| named_by(variable, accept));
+    named.unwrap_or_else(|| newest(accept, needs_device_runtime))
+}
+
+/// What `accept` makes of the program that a variable names, if the variable is set.
+pub fn named_by<T>(variable: &str, accept: impl Fn(&Path) -> Result<T>) -> Option<Result<T>> {
+    let name = env::var_os(variable).filter(|name| !name.is_empty())?;
+    let found = which::which(&name).ok().context("there is no such program");
+    let accepted = found.and_then(|path| accept(&path));
+    Some(accepted.with_context(|| format!("cannot use {variable}={}", name.display())))
 }
 
 /// The clangs on `PATH`, each with the newest version that it could be, in falling order of that.
@@ -38,25 +45,27 @@ pub fn candidates() -> impl Iterator<Item = (PathBuf, u32)> {
     names.into_iter().filter_map(|(name, version)| Some((which::which(name).ok()?, version)))
 }
 
-fn newest(runtime: &Runtime) -> Result<Compiler> {
+fn newest(accept: impl Fn(&Path) -> Result<Compiler>, is_for_gpu: bool) -> Result<Compiler> {
     let mut best: Option<Compiler> = None;
     let mut refusals = String::new();
     for (path, version) in candidates() {
         if best.as_ref().is_some_and(|best| best.version >= version) {
             break;
         }
-        match probe(&path, runtime) {
+        match accept(&path) {
             Ok(compiler) => best = Some(compiler),
             Err(cause) => refusals += &format!("\n  {}: {cause:#}", path.display()),
         }
     }
     let (oldest, newest) = CLANG_VERSIONS.into_inner();
+    let advice = format!(
+        "install one (on Debian: apt install clang-{oldest} clang-tools-{oldest} \
+         libomp-{oldest}-dev), or name it in SIMRUN_CC"
+    );
     match best {
         Some(compiler) => Ok(compiler),
-        None if refusals.is_empty() => bail!(
-            "no clang {oldest} to {newest} is on PATH: install one (on Debian: apt install \
-             clang-{oldest} clang-tools-{oldest} libomp-{oldest}-dev), or name it in SIMRUN_CC"
-        ),
+        None if refusals.is_empty() => bail!("no clang {oldest} to {newest} is on PATH: {advice}"),
+        None if is_for_gpu => bail!("no clang on PATH can build for a GPU: {advice}{refusals}"),
         None => bail!("no clang on PATH can build offload programs{refusals}"),
     }
 }
@@ -78,7 +87,7 @@ pub fn probe(path: &Path, runtime: &Runtime) -> Result<Compiler> {
     let file = path.metadata()?;
     let key = cache::name_for((env!("CARGO_PKG_VERSION"), path, file.len(), file.modified()?));
     let root = cache::root()?;
-    let records = root.join("compilers");
+    let records = cache::compilers()?;
     let record = records.join(&key).with_extension("json");
 
     let cached = fs::read(&record).ok().and_then(|json| serde_json::from_slice(&json).ok());
@@ -93,7 +102,6 @@ pub fn probe(path: &Path, runtime: &Runtime) -> Result<Compiler> {
     }
     let compiler = examine(path, key, &root)?;
     build_trial(&compiler, runtime)?;
-    cache::create_folder(&records)?;
     cache::write(&record, &serde_json::to_vec(&compiler)?)?;
     cache::mark_used(&record)?;
     cache::within(&records, &cache::COMPILERS, |_| true);
@@ -139,6 +147,12 @@ fn examine(path: &Path, fingerprint: String, root: &Path) -> Result<Compiler> {
         triple: ask(path, &["-dumpmachine"])?,
         has_libatomic: library_of(path, "libatomic.so").is_some(),
         linker_wrapper,
+        // The resource folder is lib/clang/VERSION.
+        libraries: Path::new(&ask(path, &["-print-resource-dir"])?)
+            .ancestors()
+            .nth(2)
+            .unwrap_or(path)
+            .into(),
         fingerprint,
         support: root.join(format!("compiler-{}", cache::name_for((&header, &libomp)))),
     };
@@ -167,7 +181,7 @@ fn build_trial(compiler: &Compiler, runtime: &Runtime) -> Result<()> {
     let folder = scratch.path();
     fs::write(folder.join("trial.c"), TRIAL)?;
     let args = ["-x", "c", "trial.c"].map(Into::into);
-    let mut command = compiler.command(Language::C, &args, folder, runtime)?;
+    let mut command = compiler.command(Language::C, &Request::new(&args, folder)?, runtime)?;
     let build = process::watch(command.env("TMPDIR", folder), LIMIT)?;
     ensure!(
         build.succeeded(),

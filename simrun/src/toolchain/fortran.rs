@@ -1,0 +1,157 @@
+//! The Fortran compilers, and the flags that they need. flang builds for our runtime, with the C
+//! compiler's libomp. gfortran builds for GCC's runtime, and so only for the virtual GPU.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::probe::{self, ask};
+use super::{Device, Language, Request, check, gpu};
+use crate::environment::{self, Variables};
+use crate::runtime::Runtime;
+
+/// The entry points that flang's kernels call differ from one release to the next.
+const FLANG_VERSION: u32 = 22;
+
+/// flang's own default is OpenMP 3.1, under which it refuses later clauses. This is clang's.
+const OPENMP_VERSION: &str = "-fopenmp-version=51";
+
+/// Lets our runtime save what the program has printed, before it stops the program.
+const EXPORT_FLUSH: &str =
+    "-Wl,--export-dynamic-symbol=_ZN7Fortran7runtime2io18FlushOutputOnCrashERKNS0_10TerminatorE";
+
+/// GCC's name for NVIDIA's GPUs.
+const GCC_TARGET: &str = "nvptx-none";
+
+/// GCC links no library into the code for a GPU unless it is told to. In position-independent code it
+/// gives each recursive function an alias, which its back end for PTX refuses.
+const GCC_DEVICE_FLAGS: &str = "-lgfortran -lm -latomic -fno-pic";
+
+pub enum Fortran {
+    Flang { path: PathBuf, triple: String },
+    Gfortran { path: PathBuf },
+}
+
+impl Fortran {
+    /// The one that `SIMRUN_FC` names, or the first on `PATH` that can build what is asked.
+    pub fn find(request: &Request) -> Result<Self> {
+        if let Some(found) = probe::named_by("SIMRUN_FC", |path| Self::examine(path, request)) {
+            return found;
+        }
+        let flang = format!("flang-{FLANG_VERSION}");
+        let for_gpu = request.device == Device::VirtualGpu;
+        let names = [&flang, "flang", "flang-new"].into_iter().chain(for_gpu.then_some("gfortran"));
+        let mut refusals = String::new();
+        for path in names.filter_map(|name| which::which(name).ok()) {
+            match Self::examine(&path, request) {
+                Ok(found) => return Ok(found),
+                Err(cause) => refusals += &format!("\n  {}: {cause:#}", path.display()),
+            }
+        }
+        ensure!(
+            !for_gpu,
+            "no Fortran compiler on PATH can build for a GPU: install one (on Debian: apt install \
+             gfortran gcc-offload-nvptx), or name it in SIMRUN_FC{refusals}"
+        );
+        bail!(
+            "no working flang {FLANG_VERSION} is on PATH: install it (on Debian: apt install \
+             {flang} clang-tools-{FLANG_VERSION}), or name it in SIMRUN_FC{refusals}"
+        )
+    }
+
+    fn examine(path: &Path, request: &Request) -> Result<Self> {
+        let about = ask(path, &["--version"])?;
+        match about.starts_with("GNU Fortran") && request.device == Device::VirtualGpu {
+            true => Self::examine_gfortran(path, request),
+            false => Self::examine_flang(path, &about, request),
+        }
+    }
+
+    fn examine_flang(path: &Path, about: &str, request: &Request) -> Result<Self> {
+        let needed = format!("Simrun needs flang {FLANG_VERSION}");
+        let after = |label: &str| about.lines().find_map(|line| Some(line.split_once(label)?.1));
+        let version = ["flang version ", "flang-new version "]
+            .into_iter()
+            .find_map(|label| after(label)?.split('.').next()?.parse::<u32>().ok());
+        let ((version, triple), folder) = (version.zip(after("Target: ")))
+            .zip(after("InstalledDir: ").map(Path::new))
+            .with_context(|| format!("it is not LLVM's flang, and {needed}"))?;
+        ensure!(version == FLANG_VERSION, "it is flang {version}, and {needed}");
+        let wrapper = "clang-linker-wrapper";
+        ensure!(
+            folder.join(wrapper).exists() || which::which(wrapper).is_ok(),
+            "{wrapper} is missing: install it (on Debian: apt install clang-tools-{FLANG_VERSION})"
+        );
+        if request.needs_device_runtime() {
+            gpu::device_runtime(&folder.join("../lib"), version)?;
+        }
+        Ok(Self::Flang { path: path.into(), triple: triple.into() })
+    }
+
+    fn examine_gfortran(path: &Path, request: &Request) -> Result<Self> {
+        // GCC repeats the bare name of a program that it cannot find.
+        let tool = ask(path, &[&format!("-print-prog-name=accel/{GCC_TARGET}/mkoffload")])?;
+        ensure!(
+            Path::new(&tool).is_absolute(),
+            "its compiler for NVIDIA's GPUs is missing: install it (on Debian: apt install \
+             gcc-{}-offload-nvptx)",
+            ask(path, &["-dumpversion"])?
+        );
+        ensure!(
+            !request.arguments.chooses_targets(),
+            "it does not take flang's options that choose a device: give {} instead",
+            gpu::OPTION
+        );
+        Ok(Self::Gfortran { path: path.into() })
+    }
+
+    /// The command that does what is asked, with all that offloading needs.
+    pub fn command(&self, request: &Request, runtime: &Runtime) -> Result<Command> {
+        let mut command = match self {
+            Self::Flang { path, triple } => flang_command(path, triple, request, runtime)?,
+            Self::Gfortran { path } => gfortran_command(path, request, runtime),
+        };
+        command.args(request.files);
+        Ok(command)
+    }
+}
+
+fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) -> Result<Command> {
+    let clang = probe::find(Language::C, false, runtime).context("flang needs clang's libomp")?;
+    let mut command = Command::new(path);
+    // No line tables are added: flang 22 passes the text of each clause without them, and
+    // crashes on some optimised kernels with them.
+    command.args(request.offload_flags(host)).arg(OPENMP_VERSION);
+    if request.device == Device::VirtualGpu {
+        // flang has no --cuda-path, and takes the toolkit whose `ptxas` comes first.
+        let mut variables = Variables::new();
+        let tools = gpu::toolkit(&clang, request)?.join("bin");
+        environment::prepend(&mut variables, "PATH", &tools, |_| false)?;
+        command.envs(variables);
+    }
+    if request.arguments.links() {
+        for folder in [runtime.folder(), &clang.support] {
+            command.arg("-L").arg(folder);
+        }
+        command.args(clang.runpath_flags(runtime)).arg(EXPORT_FLUSH);
+        if check::needs_checker(false, &request.arguments, request.base)? {
+            command.args(check::link_flags());
+        }
+    }
+    command.args(&request.options);
+    Ok(command)
+}
+
+fn gfortran_command(path: &Path, request: &Request, _runtime: &Runtime) -> Command {
+    let mut command = Command::new(path);
+    // GCC cannot offload OpenMP and OpenACC in one program.
+    command.args((!request.arguments.has("-fopenacc")).then_some("-fopenmp"));
+    command.arg(format!("-foffload={GCC_TARGET}"));
+    command.arg(format!("-foffload-options={GCC_TARGET}={GCC_DEVICE_FLAGS}"));
+    command.args((!request.arguments.chooses_debug_level()).then_some("-g1"));
+    // GCC 12's table of kernels is not position-independent, which the linker warns about.
+    command.args((request.links() && !request.arguments.has("-shared")).then_some("-no-pie"));
+    command.args(&request.options);
+    command
+}
