@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use simrun_gpu::{
     GpuContext, GpuModule, GpuStream, Grid, ImageSymbols, KernelEnvironment, LaunchEnvironment,
-    Limits, StreamPool, bad_image, missing_symbol, refuse_rpc,
+    Limits, StreamPool, bad_image, missing_symbol, ptx_words, refuse_rpc,
 };
 use simrun_image::Target;
 use simrun_plugin_api::{DeviceAddr, Global, Launch, Result};
@@ -215,11 +215,12 @@ impl FunctionArray {
 fn ptx_names(image: &[u8]) -> Result<Vec<&str>> {
     let text = str::from_utf8(image)
         .map_err(|error| bad_image(format!("the PTX is not text: {error}")))?;
+    refuse_rpc(image)?;
     let mut seen = BTreeSet::new();
-    text.lines()
+    let names = text
+        .lines()
         .filter_map(|line| line.split("//").next())
-        .flat_map(|code| code.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '$'))
-        .filter(|word| word.starts_with("__") && seen.insert(*word))
-        .map(|name| refuse_rpc(name).map(|()| name))
-        .collect()
+        .flat_map(ptx_words)
+        .filter(|word| word.starts_with("__") && seen.insert(*word));
+    Ok(names.collect())
 }

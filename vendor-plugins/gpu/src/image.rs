@@ -8,23 +8,7 @@ use goblin::elf::{Elf, SectionHeader};
 use simrun_plugin_api::{Error, ErrorKind, Result};
 
 use crate::environment::KernelEnvironment;
-
-/// The variable through which the GPU C library calls the host, as named up to LLVM 19 and from 20.
-///
-/// The optimiser removes it from an image that makes no such call.
-const RPC_CLIENTS: [&str; 2] = ["__llvm_libc_rpc_client", "__llvm_rpc_client"];
-
-/// Fails if this symbol shows that an image calls the host through RPC. No host thread serves such
-/// calls, so the kernel would wait for ever.
-pub fn refuse_rpc(symbol: &str) -> Result<()> {
-    if !RPC_CLIENTS.contains(&symbol) {
-        return Ok(());
-    }
-    Err(bad_image(format!(
-        "the image calls the host through RPC ({symbol}), which is not supported: \
-         link it without the GPU C library"
-    )))
-}
+use crate::rpc::refuse_rpc;
 
 /// The symbols that an ELF image defines, and its kernels' environments.
 #[derive(Clone, Debug, Default)]
@@ -44,11 +28,11 @@ impl ImageSymbols {
         if ends.map(|range| range.end).any(|end| end > image.len()) {
             return Err(bad_image("the image is cut short"));
         }
+        refuse_rpc(image)?;
         let mut symbols = Self::default();
         for (table, names) in [(&elf.syms, &elf.strtab), (&elf.dynsyms, &elf.dynstrtab)] {
             for symbol in table.iter().filter(|symbol| symbol.st_shndx != SHN_UNDEF as usize) {
                 let Some(name) = names.get_at(symbol.st_name) else { continue };
-                refuse_rpc(name)?;
                 if symbols.sizes.insert(name.into(), symbol.st_size as usize).is_none() {
                     symbols.names.push(name.into());
                 }

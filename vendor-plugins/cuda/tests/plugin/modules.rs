@@ -104,7 +104,7 @@ fn ptx_kernels_are_sized_by_the_environment_on_the_device() {
 #[test]
 fn images_that_cannot_run_are_refused_by_name() {
     let rig = Rig::new();
-    let rpc = compile::ptx("sm_90", "long __llvm_libc_rpc_client[4];");
+    let rpc = compile::ptx("sm_90", "long __llvm_libc_rpc_client[4], *p = __llvm_libc_rpc_client;");
     let cases: [(&[u8], &str); 5] = [
         (&compile::cubin("ptxas", "sm_90", &rpc), "through RPC (__llvm_libc_rpc_client)"),
         (rpc.as_bytes(), "through RPC (__llvm_libc_rpc_client)"),

@@ -106,8 +106,14 @@ fn what_is_not_supported_is_refused_by_name_before_the_driver_sees_it() {
     let opencl_printf = "kernel void k() { printf(\"%d\", 1); } \
  global char *__printf_alloc(unsigned size) { return 0; }";
     for (bytes, text) in [
-        (with("char __llvm_libc_rpc_client[16];"), "RPC (__llvm_libc_rpc_client)"),
-        (with("char __llvm_rpc_client[16];"), "RPC (__llvm_rpc_client)"),
+        (
+            with("char __llvm_libc_rpc_client[16], *p = __llvm_libc_rpc_client;"),
+            "RPC (__llvm_libc_rpc_client)",
+        ),
+        (
+            with("char __llvm_rpc_client[16]; char f(void) { return *__llvm_rpc_client; }"),
+            "RPC (__llvm_rpc_client)",
+        ),
         (with("void __ockl_hostcall_internal(void) {}"), "hostcalls (__ockl_hostcall_internal)"),
         (with("int needs_hostcall_buffer;"), "hostcalls (needs_hostcall_buffer)"),
         (with("extern int elsewhere; int *p = &elsewhere;"), "uses elsewhere"),
