@@ -1,5 +1,6 @@
 //! What `/proc` says about a process.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, RawFd};
 use std::path::PathBuf;
 use std::{fs, io};
@@ -76,4 +77,17 @@ pub fn read_memory(address: usize, buffer: &mut [u8]) -> io::Result<usize> {
     // id names the process also after its main thread has ended.
     let read = unsafe { libc::process_vm_readv(libc::gettid(), &local, 1, &remote, 1, 0) };
     usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}
+
+/// The readable mapping of this process that holds an address, and whether it can be written too.
+pub fn mapped_at(address: usize) -> Option<(Range<usize>, bool)> {
+    let maps = fs::read("/proc/thread-self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let (addresses, permissions) = line.split_once(' ')?;
+        let (start, end) = addresses.split_once('-')?;
+        let addresses =
+            usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let is_wanted = addresses.contains(&address) && permissions.starts_with('r');
+        is_wanted.then(|| (addresses, permissions.starts_with("rw")))
+    })
 }

@@ -4,10 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::tokens::{Result, Token};
 use super::{Element, Parser};
-use crate::{Definition, Function, Instruction, Linkage, Operand, Space, Symbol};
-
-/// The size of the largest parameter, which is all that CUDA allows a kernel.
-const MAX_PARAMETER_BYTES: usize = 32 << 10;
+use crate::{Definition, Function, Instruction, Linkage, Operand, Space, Symbol, Variable};
 
 /// The names that one pair of braces declares.
 #[derive(Default)]
@@ -15,12 +12,18 @@ struct Scope<'t> {
     names: FxHashMap<&'t str, Operand>,
     /// The families that `.reg .b32 %r<100>` declares. A member gets its register when it is first
     /// used, so that a short text cannot ask for much memory.
-    families: FxHashMap<&'t str, (Element, u32)>,
+    families: FxHashMap<&'t str, (Family, u32)>,
     /// The instruction that each label stands before.
     labels: FxHashMap<&'t str, u32>,
     /// The names that nothing had declared when they were used, so that they must be labels. Each
     /// has its index of [`Function::labels`] and its offset in the text.
     jumps: Vec<(&'t str, u32, usize)>,
+}
+
+/// What the members of a family are.
+enum Family {
+    Registers(Element),
+    Parameters(Variable),
 }
 
 /// A function that is being read.
@@ -46,18 +49,28 @@ impl<'t> Body<'t> {
         }
     }
 
+    fn new_local(function: &mut Function, variable: Variable) -> Operand {
+        function.locals.push(variable);
+        Operand::Local(function.locals.len() as u32 - 1)
+    }
+
     fn find(&mut self, name: &'t str) -> Option<Operand> {
         let family = name.trim_end_matches(|it: char| it.is_ascii_digit());
         for scope in self.scopes.iter_mut().rev() {
             if let Some(operand) = scope.names.get(name) {
                 return Some(operand.clone());
             }
-            if let Some(&(element, count)) = scope.families.get(family)
-                && name[family.len()..].parse().is_ok_and(|number: u32| number < count)
+            if let Some((members, count)) = scope.families.get(family)
+                && name[family.len()..].parse().is_ok_and(|number: u32| number < *count)
             {
-                let register = Self::new_register(&mut self.function, element);
-                scope.names.insert(name, register.clone());
-                return Some(register);
+                let member = match members {
+                    Family::Registers(element) => Self::new_register(&mut self.function, *element),
+                    Family::Parameters(variable) => {
+                        Self::new_local(&mut self.function, variable.clone())
+                    }
+                };
+                scope.names.insert(name, member.clone());
+                return Some(member);
             }
         }
         let (vector, element) = name.split_once('.').filter(|(_, element)| element.len() == 1)?;
@@ -111,19 +124,11 @@ impl<'t> Parser<'t> {
                 Body::new_register(&mut body.function, element)
             } else {
                 let variable = parser.variable(Space::Param, element)?;
-                parser.add_local(body, variable)?
+                Body::new_local(&mut body.function, variable)
             };
             body.scope().names.insert(name, operand.clone());
             Ok(operand)
         })
-    }
-
-    fn add_local(&self, body: &mut Body<'t>, variable: crate::Variable) -> Result<Operand> {
-        if variable.space == Space::Param && variable.size > MAX_PARAMETER_BYTES {
-            return self.tokens.fail("the parameter is larger than 32 KiB");
-        }
-        body.function.locals.push(variable);
-        Ok(Operand::Local(body.function.locals.len() as u32 - 1))
     }
 
     /// Reads a directive between a function's parameters and its body.
@@ -199,7 +204,9 @@ impl<'t> Parser<'t> {
             self.list(";", |parser| {
                 let name = parser.tokens.name()?;
                 if parser.tokens.accept("<") {
-                    body.scope().families.insert(name, (element, parser.tokens.count()?));
+                    body.scope()
+                        .families
+                        .insert(name, (Family::Registers(element), parser.tokens.count()?));
                     return parser.tokens.expect(">");
                 }
                 let register = Body::new_register(&mut body.function, element);
@@ -208,9 +215,15 @@ impl<'t> Parser<'t> {
             })?;
         } else if !self.annotation()? {
             self.variables(|parser, name, offset, variable| {
+                if variable.space == Space::Param && parser.tokens.accept("<") {
+                    // GCC declares the arguments of a call as a family.
+                    let family = Family::Parameters(variable);
+                    body.scope().families.insert(name, (family, parser.tokens.count()?));
+                    return parser.tokens.expect(">").map(|()| 0);
+                }
                 let mut symbol = 0;
                 let operand = if matches!(variable.space, Space::Local | Space::Param) {
-                    parser.add_local(body, variable)?
+                    Body::new_local(&mut body.function, variable)
                 } else {
                     let (linkage, definition) = (Linkage::Private, Definition::Variable(variable));
                     let name = name.into();

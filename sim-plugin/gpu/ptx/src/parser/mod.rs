@@ -15,6 +15,8 @@ pub const MAX_MODULE_BYTES: usize = 256 << 20;
 pub const MAX_NESTING: usize = 64;
 /// The size of the largest variable, which is far more than a GPU has.
 const MAX_VARIABLE_BYTES: usize = 1 << 40;
+/// The size of the largest parameter, which is all that CUDA allows a kernel.
+const MAX_PARAMETER_BYTES: usize = 32 << 10;
 
 /// Reads a module.
 pub fn parse(text: impl Into<String>) -> std::result::Result<Module, Error> {
@@ -232,6 +234,9 @@ impl<'t> Parser<'t> {
             size = size.saturating_mul(length);
             if size > MAX_VARIABLE_BYTES {
                 return self.tokens.fail("the variable is larger than 1 TiB");
+            }
+            if space == Space::Param && size > MAX_PARAMETER_BYTES {
+                return self.tokens.fail("the parameter is larger than 32 KiB");
             }
             self.tokens.expect("]")?;
         }

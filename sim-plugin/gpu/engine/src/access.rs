@@ -1,0 +1,469 @@
+//! How a warp's addresses become bytes: global memory, shared memory and the threads' stacks.
+//!
+//! All addresses here are generic. Shared memory and stacks appear in two windows that lie above any
+//! address of the process. As on a GPU, one address in those windows means different bytes to
+//! different blocks or threads.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use simrun_events::findings::POISON;
+use simrun_ptx::Space;
+
+use crate::block::Context;
+use crate::fault::{AccessKind, Cause, StepResult, stop};
+use crate::grid::Grid;
+use crate::lanes::{LANES, Mask, Row, Scalar, first_lane, lanes_of, lanes_where};
+use crate::memory::{Allocation, Place, Usage};
+use crate::warp::WarpState;
+
+const WINDOW_BITS: u32 = 48;
+pub(crate) const SHARED_WINDOW: u64 = 1 << WINDOW_BITS;
+pub(crate) const LOCAL_WINDOW: u64 = 2 << WINDOW_BITS;
+
+/// What is added to an address in some state space to make it generic.
+pub(crate) fn window_of(space: Space) -> u64 {
+    match space {
+        Space::Global | Space::Const => 0,
+        Space::Shared => SHARED_WINDOW,
+        // A parameter whose address is taken has been copied to the stack.
+        Space::Local | Space::Param => LOCAL_WINDOW,
+    }
+}
+
+/// The window that a generic address is in, or zero.
+#[inline(always)]
+pub(crate) fn window_at(address: u64) -> u64 {
+    address >> WINDOW_BITS << WINDOW_BITS
+}
+
+/// What an instruction does to memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Access {
+    pub(crate) kind: AccessKind,
+    /// The bytes that each lane uses.
+    pub(crate) size: u64,
+    /// What its addresses must be multiples of. For a vector, this is more than the size.
+    pub(crate) align: u64,
+    /// The window of the instruction's state space, unless it takes generic addresses.
+    pub(crate) window: Option<u64>,
+    /// The entry of [`Regions`] in which the instruction finds the memory that it used last.
+    pub(crate) hint: u8,
+}
+
+impl Access {
+    /// An access that a function of the library makes.
+    pub(crate) fn generic(kind: AccessKind, size: u64) -> Self {
+        Self { kind, size, align: size, window: None, hint: 0 }
+    }
+
+    #[inline(always)]
+    fn allows(&self, window: u64) -> bool {
+        self.window.is_none_or(|own| own == window)
+    }
+
+    #[inline(always)]
+    fn is_aligned(&self, address: u64) -> bool {
+        address & (self.align - 1) == 0
+    }
+}
+
+/// Addresses that stand for consecutive bytes of the host's.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Region {
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+    /// The host address of the first.
+    pub(crate) bytes: u64,
+    pub(crate) is_writable: bool,
+}
+
+impl Region {
+    #[inline(always)]
+    fn holds(&self, address: u64, size: u64) -> bool {
+        // This form has no branch, so that it can be done for all lanes at once.
+        address.wrapping_sub(self.start) < (self.len + 1).saturating_sub(size)
+    }
+
+    #[inline(always)]
+    fn permits(&self, address: u64, size: u64, kind: AccessKind) -> bool {
+        self.holds(address, size) && (self.is_writable || kind == AccessKind::Read)
+    }
+
+    #[inline(always)]
+    fn translate(&self, address: u64) -> u64 {
+        address.wrapping_add(self.bytes.wrapping_sub(self.start))
+    }
+}
+
+/// The global memory that one core has looked up, so that it seldom takes the lock of the table.
+pub(crate) struct Regions {
+    hints: Box<[Region; 256]>,
+    /// Each keeps its allocation alive, should another thread free it.
+    known: BTreeMap<u64, (Region, Option<Arc<Allocation>>)>,
+    /// How many allocations had been freed when these were looked up.
+    frees: u64,
+}
+
+impl Regions {
+    pub(crate) fn new() -> Self {
+        Self { hints: Box::new([Region::default(); _]), known: BTreeMap::new(), frees: 0 }
+    }
+
+    /// Forgets everything if some allocation has been freed.
+    pub(crate) fn refresh(&mut self, grid: &Grid) {
+        let frees = grid.gpu.memory.frees();
+        if std::mem::replace(&mut self.frees, frees) != frees && !self.known.is_empty() {
+            self.hints.fill(Region::default());
+            self.known.clear();
+        }
+    }
+
+    #[inline(never)]
+    fn find(&mut self, grid: &Grid, address: u64, access: &Access) -> Option<Region> {
+        let region = match self.known.range(..=address).next_back() {
+            Some((_, (region, _))) if region.holds(address, access.size) => *region,
+            _ => {
+                let found = Self::look_up(grid, address as usize, access.size as usize)?;
+                let region = found.0;
+                // A region that this replaces starts at the same address of the same allocation.
+                self.known.insert(region.start, found);
+                region
+            }
+        };
+        self.hints[usize::from(access.hint)] = region;
+        Some(region)
+    }
+
+    fn look_up(
+        grid: &Grid,
+        address: usize,
+        size: usize,
+    ) -> Option<(Region, Option<Arc<Allocation>>)> {
+        let region = |addresses: Range<usize>, bytes: usize, is_writable| {
+            let (start, len) = (addresses.start as u64, addresses.len() as u64);
+            Region { start, len, bytes: bytes as u64, is_writable }
+        };
+        let Some(allocation) = grid.gpu.memory.holding(address, size) else {
+            let mapped =
+                grid.settings.reaches_host.then(|| simrun_sys::process::mapped_at(address));
+            let (addresses, is_writable) = mapped??;
+            return Some((region(addresses.clone(), addresses.start, is_writable), None));
+        };
+        let Allocation { extent, bytes, .. } = &*allocation;
+        if extent
+            .gpu
+            .is_some_and(|gpu| gpu != grid.gpu.index && !grid.settings.peers.contains(&gpu))
+        {
+            return None;
+        }
+        let offset = address - extent.start;
+        let ready = allocation.prepare(offset..offset + size);
+        let addresses = extent.start + ready.start..extent.start + ready.end;
+        let is_writable = !matches!(extent.usage, Usage::Constant(_));
+        Some((region(addresses, bytes + ready.start, is_writable), Some(allocation)))
+    }
+}
+
+/// The stacks of a warp's threads, which grow upwards from address zero.
+///
+/// They are interleaved in words of eight bytes. Lanes nearly always use the same address of their
+/// own stacks, and then they use one row.
+#[derive(Clone)]
+pub(crate) struct Stacks {
+    words: Vec<Row<u64>>,
+    /// The first address of each that is not in use.
+    pub(crate) tops: Row<u64>,
+}
+
+impl Stacks {
+    /// The most local memory that a thread can have on any GPU.
+    pub(crate) const MAX_BYTES: u64 = 512 << 10;
+
+    pub(crate) fn new() -> Self {
+        Self { words: Vec::new(), tops: Row::splat(0) }
+    }
+
+    /// Makes sure that there is room up to an address.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self, top: u64) {
+        let rows = top.div_ceil(8) as usize;
+        if self.words.len() < rows {
+            self.words.resize(rows, Row::splat(u64::from_ne_bytes([POISON; 8])));
+        }
+    }
+
+    /// The row that holds one address of these lanes, if they all may use it.
+    #[inline(always)]
+    fn row(&mut self, address: u64, lanes: Mask, access: &Access) -> Option<&mut Row<u64>> {
+        let offset = address - LOCAL_WINDOW;
+        let overruns = lanes_where(|lane| self.tops.0[lane] < offset + access.size) & lanes;
+        let is_valid = overruns == 0 && access.is_aligned(address) && access.allows(LOCAL_WINDOW);
+        self.words.get_mut(offset as usize / 8).filter(|_| is_valid)
+    }
+
+    fn translate(&mut self, address: u64, lane: usize, access: &Access) -> Option<u64> {
+        let word = &mut self.row(address, 1 << lane, access)?.0[lane];
+        Some(std::ptr::from_mut(word).expose_provenance() as u64 + address % 8)
+    }
+}
+
+impl Context<'_> {
+    /// The global or shared memory around an address, if the access may use that address.
+    #[inline(always)]
+    fn region(&mut self, address: u64, access: &Access) -> Option<Region> {
+        let window = window_at(address);
+        let hint = self.regions.hints[usize::from(access.hint)];
+        let region = match window {
+            _ if hint.holds(address, access.size) => hint,
+            SHARED_WINDOW => self.shared_region(address)?,
+            0 => self.regions.find(self.grid, address, access)?,
+            _ => return None,
+        };
+        (access.allows(window) && region.permits(address, access.size, access.kind))
+            .then_some(region)
+    }
+
+    /// Says what a generic address is.
+    pub(crate) fn locate(&self, address: u64) -> Place {
+        match window_at(address) {
+            SHARED_WINDOW => Place::Shared(self.grid.shared_extent(address)),
+            LOCAL_WINDOW => Place::Local,
+            _ => self.grid.gpu.memory.locate(address as usize),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn bad_access<T>(
+        &self,
+        lane: usize,
+        address: u64,
+        access: &Access,
+    ) -> StepResult<T> {
+        let (kind, size, place) = (access.kind, access.size as usize, self.locate(address));
+        stop(lane, Cause::BadAccess { kind, address: address as usize, size, place })
+    }
+
+    /// The host address of the bytes that one lane is to use.
+    #[inline(never)]
+    pub(crate) fn translate_one(
+        &mut self,
+        stacks: &mut Stacks,
+        lane: usize,
+        address: u64,
+        access: &Access,
+    ) -> StepResult<u64> {
+        // A wild pointer is seldom aligned, but that is not what is wrong with it.
+        let start = address & !(access.size - 1);
+        let bytes = if window_at(address) != LOCAL_WINDOW {
+            self.region(start, access).map(|region| region.translate(start))
+        } else if access.kind == AccessKind::Update {
+            None
+        } else {
+            stacks.translate(start, lane, &Access { align: 1, ..*access })
+        };
+        match bytes {
+            Some(bytes) if access.is_aligned(address) => Ok(bytes),
+            Some(_) => {
+                let (kind, align, place) =
+                    (access.kind, access.align as usize, self.locate(address));
+                stop(lane, Cause::Misaligned { kind, address: address as usize, align, place })
+            }
+            None => self.bad_access(lane, address, access),
+        }
+    }
+
+    /// The host addresses of the bytes that the active lanes are to use. They are aligned to the size
+    /// of the access, and valid until the step ends. The other lanes get the first active one's.
+    #[inline(always)]
+    pub(crate) fn translate(
+        &mut self,
+        warp: &mut WarpState,
+        addresses: &Row<u64>,
+        access: &Access,
+    ) -> StepResult<Row<u64>> {
+        let first = addresses.0[first_lane(warp.active)];
+        let region = self.region(first, access).unwrap_or_default();
+        let is_inside = |address| region.holds(address, access.size) & access.is_aligned(address);
+        let inside = lanes_where(|lane| is_inside(addresses.0[lane])) & warp.active;
+        let mut bytes = Row::from_fn(|lane| region.translate(addresses.0[lane]));
+        for lane in lanes_of(warp.active & !inside) {
+            bytes.0[lane] =
+                self.translate_one(&mut warp.stacks, lane, addresses.0[lane], access)?;
+        }
+        bytes.update(!warp.active, &Row::splat(bytes.0[first_lane(warp.active)]));
+        Ok(bytes)
+    }
+
+    /// The host address of the first lane's bytes, if all lanes are active and use consecutive ones.
+    #[inline(always)]
+    fn consecutive<T>(
+        &mut self,
+        active: Mask,
+        addresses: &Row<u64>,
+        access: &Access,
+    ) -> Option<u64> {
+        let (first, size) = (addresses.0[0], size_of::<T>() as u64);
+        let in_line =
+            lanes_where(|lane| addresses.0[lane] == first.wrapping_add(lane as u64 * size));
+        if in_line & active != Mask::MAX || access.align != size || !access.is_aligned(first) {
+            return None;
+        }
+        let region = self.region(first, access)?;
+        region.holds(first, LANES as u64 * size).then(|| region.translate(first))
+    }
+
+    /// Loads from an address that all active lanes have.
+    #[inline(always)]
+    pub(crate) fn load_uniform<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        address: u64,
+        access: &Access,
+    ) -> StepResult<Row<T::Cell>> {
+        if window_at(address) == LOCAL_WINDOW {
+            if let Some(row) = warp.stacks.row(address, warp.active, access) {
+                return Ok(Row::from_fn(|lane| T::truncate(row.0[lane] >> (address % 8 * 8))));
+            }
+        } else if let Some(region) = self.region(address, access)
+            && access.is_aligned(address)
+        {
+            // SAFETY: the region holds the address.
+            return Ok(Row::splat(unsafe { T::read(region.translate(address)) }));
+        }
+        self.fail(warp, address, access)
+    }
+
+    /// Finds the lane that cannot use an address, and the reason.
+    #[cold]
+    fn fail<T>(&mut self, warp: &mut WarpState, address: u64, access: &Access) -> StepResult<T> {
+        for lane in lanes_of(warp.active) {
+            self.translate_one(&mut warp.stacks, lane, address, access)?;
+        }
+        self.bad_access(first_lane(warp.active), address, access)
+    }
+
+    #[inline(always)]
+    pub(crate) fn load<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        addresses: &Row<u64>,
+        access: &Access,
+    ) -> StepResult<Row<T::Cell>> {
+        if let Some(address) = uniform(addresses, warp.active) {
+            return self.load_uniform::<T>(warp, address, access);
+        }
+        if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
+            // SAFETY: a region holds the bytes of all lanes.
+            let words = unsafe { (bytes as *const [T; LANES]).read() };
+            return Ok(Row::from_fn(|lane| words[lane].into_cell()));
+        }
+        let bytes = self.translate(warp, addresses, access)?;
+        // SAFETY: every lane has a valid address.
+        Ok(Row::from_fn(|lane| unsafe { T::read(bytes.0[lane]) }))
+    }
+
+    /// Stores to an address that all active lanes have. Outside the stacks, the last lane wins.
+    #[inline(always)]
+    pub(crate) fn store_uniform<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        address: u64,
+        values: &Row<T::Cell>,
+        access: &Access,
+    ) -> StepResult {
+        if window_at(address) == LOCAL_WINDOW {
+            if let Some(row) = warp.stacks.row(address, warp.active, access) {
+                let shift = address % 8 * 8;
+                let kept = !(u64::MAX >> (64 - 8 * size_of::<T>()) << shift);
+                let value = |lane: usize| T::from_cell(values.0[lane]).into() << shift;
+                row.update(warp.active, &Row::from_fn(|lane| row.0[lane] & kept | value(lane)));
+                return Ok(());
+            }
+        } else if let Some(region) = self.region(address, access)
+            && access.is_aligned(address)
+        {
+            let last = (warp.active | 1).ilog2() as usize;
+            // SAFETY: the region holds the address.
+            unsafe { T::write(region.translate(address), values.0[last]) };
+            return Ok(());
+        }
+        self.fail(warp, address, access)
+    }
+
+    #[inline(always)]
+    pub(crate) fn store<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        addresses: &Row<u64>,
+        values: &Row<T::Cell>,
+        access: &Access,
+    ) -> StepResult {
+        if let Some(address) = uniform(addresses, warp.active) {
+            return self.store_uniform::<T>(warp, address, values, access);
+        }
+        if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
+            let words = Row::from_fn(|lane| T::from_cell(values.0[lane]));
+            // SAFETY: a region holds the bytes of all lanes.
+            unsafe { (bytes as *mut [T; LANES]).write(words.0) };
+            return Ok(());
+        }
+        let bytes = self.translate(warp, addresses, access)?;
+        for lane in lanes_of(warp.active) {
+            // SAFETY: the lane has a valid address.
+            unsafe { T::write(bytes.0[lane], values.0[lane]) };
+        }
+        Ok(())
+    }
+
+    /// Loads a value for one lane, on behalf of a function of the library.
+    pub(crate) fn read<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        lane: usize,
+        address: u64,
+    ) -> StepResult<T> {
+        let access = Access::generic(AccessKind::Read, size_of::<T>() as u64);
+        let bytes = self.translate_one(&mut warp.stacks, lane, address, &access)?;
+        // SAFETY: the address has just been checked.
+        Ok(T::from_cell(unsafe { T::read(bytes) }))
+    }
+}
+
+/// The address of the active lanes, if they all have the same.
+#[inline(always)]
+pub(crate) fn uniform(addresses: &Row<u64>, active: Mask) -> Option<u64> {
+    let first = addresses.0[first_lane(active)];
+    (lanes_where(|lane| addresses.0[lane] != first) & active == 0).then_some(first)
+}
+
+/// An unsigned integer, as which any value of its size is loaded and stored.
+pub(crate) trait Word: Scalar + Default + Into<u64> {
+    /// The low bits of a wider value.
+    #[inline(always)]
+    fn truncate(bits: u64) -> Self::Cell {
+        Self::from_cell(crate::lanes::Cell::from_bits(bits)).into_cell()
+    }
+
+    /// # Safety
+    /// The host address must be aligned and valid.
+    #[inline(always)]
+    unsafe fn read(bytes: u64) -> Self::Cell {
+        // SAFETY: the caller's promise.
+        unsafe { (bytes as *const Self).read() }.into_cell()
+    }
+
+    /// # Safety
+    /// Likewise.
+    #[inline(always)]
+    unsafe fn write(bytes: u64, cell: Self::Cell) {
+        // SAFETY: the caller's promise.
+        unsafe { (bytes as *mut Self).write(Self::from_cell(cell)) }
+    }
+}
+
+impl Word for u8 {}
+impl Word for u16 {}
+impl Word for u32 {}
+impl Word for u64 {}

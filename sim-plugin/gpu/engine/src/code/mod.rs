@@ -1,0 +1,161 @@
+//! A function, translated: basic blocks of steps, in the order in which lanes run them.
+
+mod flow;
+mod registers;
+
+use std::ops::Range;
+
+pub(crate) use flow::name_of;
+use flow::{Ending, Flow};
+pub(crate) use registers::Layout;
+use simrun_ptx::{Error, Function, SymbolId};
+
+use crate::instructions::Translator;
+use crate::lanes::{Action, PerClass, Value};
+use crate::program::Program;
+
+/// From Volta on, each lane has a program counter of its own.
+const FIRST_INDEPENDENT_TARGET: u32 = 70;
+
+/// A translated function.
+pub(crate) struct Code {
+    pub(crate) function: SymbolId,
+    pub(crate) is_kernel: bool,
+    /// Whether a lane that waits in a loop lets the others of its warp go on.
+    pub(crate) lanes_are_independent: bool,
+    /// The first is the entry.
+    pub(crate) blocks: Vec<BasicBlock>,
+    /// How many registers it needs.
+    pub(crate) rows: PerClass,
+    /// The wide registers in which it takes each parameter, and leaves each result.
+    pub(crate) parameters: Vec<Range<usize>>,
+    pub(crate) results: Vec<Range<usize>>,
+    /// The most that its local variables add to the stack.
+    pub(crate) stack_bytes: u64,
+}
+
+/// Steps that always run together.
+pub(crate) struct BasicBlock {
+    /// Its place in [`Code::blocks`].
+    pub(crate) index: u32,
+    pub(crate) steps: Vec<Step>,
+    pub(crate) end: End,
+    /// The instruction that its end stands for.
+    pub(crate) instruction: u32,
+}
+
+pub(crate) struct Step {
+    pub(crate) action: Box<dyn Action>,
+    /// The index of the instruction that it is a part of.
+    pub(crate) instruction: u32,
+}
+
+/// Where lanes go after a basic block. Only a jump or a branch leads to an earlier one.
+pub(crate) enum End {
+    Jump(u32),
+    /// To the first target if a predicate register is true, and otherwise to the second.
+    Branch {
+        predicate: usize,
+        targets: [u32; 2],
+    },
+    Table {
+        index: Value,
+        targets: Vec<u32>,
+    },
+    Wait(Wait, u32),
+    Call(Box<Call>),
+    Return,
+    Exit,
+}
+
+pub(crate) struct Call {
+    /// The function's address.
+    pub(crate) callee: Value,
+    /// The caller's wide registers that hold each argument, and that take each result.
+    pub(crate) arguments: Vec<Vec<usize>>,
+    pub(crate) results: Vec<Vec<usize>>,
+    pub(crate) next: u32,
+}
+
+/// What lanes wait for.
+pub(crate) enum Wait {
+    /// A barrier of the block. `vote` is a predicate register.
+    Block { barrier: Value, threads: Option<Value>, waits: bool, vote: Option<usize> },
+    /// The lanes of their own warp that a mask names.
+    Warp { members: Value },
+}
+
+impl Code {
+    pub(crate) fn translate(
+        program: &Program,
+        id: SymbolId,
+        function: &Function,
+    ) -> Result<Self, Error> {
+        let module = &program.linked.modules[id.module as usize];
+        let flow = Flow::of(module, function).map_err(|cause| program.linked.error(id, cause))?;
+        let layout =
+            Layout::of(module, function, &flow).map_err(|cause| program.linked.error(id, cause))?;
+        let mut translator = Translator::new(program, id.module, function, &layout);
+        let mut blocks = Vec::with_capacity(flow.nodes.len());
+        for (index, node) in (0..).zip(&flow.nodes) {
+            let end = translator.basic_block(index == 0, node).map_err(|cause| {
+                match function.instructions.get(translator.instruction as usize) {
+                    Some(instruction) => module.error(instruction, cause),
+                    None => program.linked.error(id, cause),
+                }
+            })?;
+            let steps = std::mem::take(&mut translator.steps);
+            blocks.push(BasicBlock { index, steps, end, instruction: node.last });
+        }
+        Ok(Self {
+            function: id,
+            is_kernel: function.is_entry,
+            lanes_are_independent: module.target >= FIRST_INDEPENDENT_TARGET,
+            blocks,
+            rows: translator.rows,
+            stack_bytes: layout.stack_bytes + layout.stack_align,
+            parameters: layout.parameters.clone(),
+            results: layout.results.clone(),
+        })
+    }
+
+    /// Whether an instruction at which lanes wait does more than wait.
+    pub(crate) fn exchanges_values(&self, program: &Program, instruction: u32) -> bool {
+        let (module, instruction) = program.instruction(self.function, instruction);
+        name_of(module, instruction) != "bar"
+    }
+
+    pub(crate) fn error(&self, program: &Program, instruction: u32, cause: &str) -> Error {
+        let (module, instruction) = program.instruction(self.function, instruction);
+        module.error(instruction, cause)
+    }
+}
+
+impl Translator<'_> {
+    fn basic_block(
+        &mut self,
+        is_entry: bool,
+        node: &flow::Node,
+    ) -> crate::instructions::Result<End> {
+        if is_entry {
+            self.prologue()?;
+        }
+        node.body.clone().try_for_each(|instruction| self.translate(instruction))?;
+        self.begin(node.last);
+        let next = node.successors.first().copied().unwrap_or(0);
+        Ok(match node.ending {
+            Ending::Jump => End::Jump(next),
+            Ending::Test => self.test([next, node.successors[1]])?,
+            Ending::Table => {
+                End::Table { index: self.table_index()?, targets: node.successors.to_vec() }
+            }
+            Ending::Wait => End::Wait(self.wait()?, next),
+            Ending::Call => End::Call(Box::new(self.call(next)?)),
+            Ending::Exit => End::Exit,
+            Ending::Return => {
+                self.epilogue()?;
+                End::Return
+            }
+        })
+    }
+}

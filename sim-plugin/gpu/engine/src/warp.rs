@@ -1,0 +1,655 @@
+//! A warp, and which of its lanes run next.
+//!
+//! Lanes that are at the same place form a group, and run together. A branch on which they disagree
+//! splits the group. The group that is deepest in calls and earliest in its function always runs
+//! first, and `code::flow` has ordered the code so that this makes lanes meet again as soon as they
+//! can. Code from GCC relies on that.
+//!
+//! A group that spins on a lock would starve the lane that holds it. So a group that keeps reading
+//! the same values from the same addresses yields to the others, as it does on GPUs from Volta on.
+
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+
+use crate::access::{Access, Stacks};
+use crate::block::{BARRIERS, Context, place_of};
+use crate::code::{Call, Code, End, Wait};
+use crate::fault::{AccessKind, Cause, Deadlock, Fault, StepResult, Stop, ThreadId, stop};
+use crate::grid::Grid;
+use crate::lanes::{Class, lanes_of};
+use crate::lanes::{LANES, Mask, PerClass, Registers, Row, Value, first_lane, lanes_where};
+
+/// After this many polls that bring no news, a group is taken to be spinning.
+const IDLE_POLLS: u32 = 4;
+/// After this many turns, a group yields even if it does not seem to be spinning.
+const TURNS_BEFORE_YIELDING: u32 = 1024;
+/// The least stack that a call takes on a GPU, for its return address and saved registers.
+const CALL_BYTES: i64 = 16;
+
+/// What steps work on.
+pub(crate) struct WarpState {
+    pub(crate) registers: Registers,
+    /// The lanes that are running.
+    pub(crate) active: Mask,
+    /// Its number in its block.
+    pub(crate) index: usize,
+    /// The place of each lane in the block.
+    pub(crate) threads: [Row<u32>; 3],
+    pub(crate) stacks: Stacks,
+    /// How far the stacks of the active lanes may grow.
+    pub(crate) stack_limit: i64,
+    /// How many threads voted true and false at the last barrier that took a vote.
+    pub(crate) votes: [u32; 2],
+    /// How often it has read a clock.
+    pub(crate) clock_reads: u64,
+    /// Digests of the latest polls, and how many polls in a row have repeated one of them.
+    polls: [u64; 8],
+    idle_polls: u32,
+}
+
+impl WarpState {
+    /// Notes a load or an atomic operation by which a lane may be waiting for another.
+    #[inline]
+    pub(crate) fn note_poll(&mut self, address: u64, value: u64) {
+        let digest = address ^ value.rotate_left(48);
+        if self.polls.contains(&digest) {
+            self.idle_polls += 1;
+        } else {
+            self.polls.rotate_right(1);
+            (self.polls[0], self.idle_polls) = (digest, 0);
+        }
+    }
+
+    /// Notes that an atomic operation has changed memory, so that its lanes are not merely waiting.
+    pub(crate) fn note_progress(&mut self) {
+        self.idle_polls = 0;
+    }
+
+    /// Moves the tops of the active lanes' stacks.
+    #[inline(always)]
+    pub(crate) fn set_stack_tops(&mut self, tops: &Row<u64>, context: &Context<'_>) -> StepResult {
+        let mut own = Row::splat(0);
+        own.update(self.active, tops);
+        let highest = own.0.iter().fold(0, |highest, top| u64::max(highest, *top));
+        if highest > Stacks::MAX_BYTES || highest as i64 > self.stack_limit {
+            let lane = own.0.iter().position(|top| *top == highest).unwrap_or(0);
+            return stop(lane, stack_overflow(context.grid, highest as i64 > self.stack_limit));
+        }
+        self.stacks.reserve(highest);
+        self.stacks.tops.update(self.active, tops);
+        Ok(())
+    }
+}
+
+fn stack_overflow(grid: &Grid, can_be_raised: bool) -> Cause {
+    let limit = if can_be_raised { grid.settings.stack_bytes } else { Stacks::MAX_BYTES as usize };
+    Cause::StackOverflow { limit, can_be_raised }
+}
+
+/// A call that some lanes are in.
+struct Frame<'g> {
+    code: &'g Code,
+    /// The frame of the caller, and the index of the basic block that ends in the call.
+    caller: Option<(Rc<Frame<'g>>, u32)>,
+    /// Where its registers start.
+    base: PerClass,
+    depth: u32,
+    /// A GPU's driver gives a kernel all the stack that it is sure to need, and only a fixed amount
+    /// for recursion. So this rises with each function that is entered for the first time.
+    stack_limit: i64,
+}
+
+impl<'g> Frame<'g> {
+    fn and_callers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |frame| Some(&*frame.caller.as_ref()?.0))
+    }
+
+    /// Whether two frames were reached by the same calls, perhaps at different times.
+    fn is_like(&self, other: &Self) -> bool {
+        let site =
+            |frame: &Self| (std::ptr::from_ref(frame.code), frame.caller.as_ref().map(|it| it.1));
+        let pairs = self.and_callers().zip(other.and_callers());
+        pairs.take_while(|(a, b)| !std::ptr::eq(*a, *b)).all(|(a, b)| site(a) == site(b))
+    }
+}
+
+/// Lanes that are at the same place.
+#[derive(Clone)]
+struct Group<'g> {
+    lanes: Mask,
+    frame: Rc<Frame<'g>>,
+    /// The index of the basic block that they are to run next.
+    next: u32,
+    /// The instruction at which they last paused.
+    paused_at: u32,
+    status: Status,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Ready,
+    /// It was spinning, and lets all other groups run first.
+    Yielded,
+    /// It waits until all these lanes wait for the same ones.
+    AtWarpBarrier(Mask),
+    AtBarrier(Arrival),
+}
+
+/// The arrival of a warp at a barrier of its block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Arrival {
+    pub(crate) barrier: u8,
+    /// Whether the warp stays until the barrier is complete.
+    pub(crate) waits: bool,
+    /// How many of its threads vote true and false, if the barrier takes a vote.
+    pub(crate) votes: [u8; 2],
+    /// How many threads the barrier is for, unless it is for all.
+    pub(crate) threads: Option<u32>,
+}
+
+/// Why a warp's turn has ended.
+#[derive(Clone, Copy)]
+pub(crate) enum Pause {
+    Preempted,
+    /// It has done nothing but wait for memory to change.
+    Spinning,
+    AtBarrier(Arrival),
+    Ended,
+}
+
+pub(crate) struct Warp<'g> {
+    pub(crate) state: WarpState,
+    /// The lanes that have not ended.
+    live: Mask,
+    /// All groups but the one that is running.
+    groups: Vec<Group<'g>>,
+    /// How many more times it may go round a loop in this turn.
+    loops: usize,
+    preemptions: u32,
+}
+
+/// Why a group has stopped running.
+enum Halt {
+    /// It has joined the other groups, or ended.
+    Parked,
+    Spinning,
+    Paused(Pause),
+}
+
+impl<'g> Warp<'g> {
+    pub(crate) fn new(grid: &Grid, index: usize) -> Self {
+        let places: [_; LANES] =
+            std::array::from_fn(|lane| place_of((index * LANES + lane) as u64, grid.launch.block));
+        let state = WarpState {
+            registers: Registers::default(),
+            active: 0,
+            index,
+            threads: [0, 1, 2].map(|dimension| Row::from_fn(|lane| places[lane][dimension])),
+            stacks: Stacks::new(),
+            stack_limit: 0,
+            votes: [0; 2],
+            clock_reads: 0,
+            polls: [0; _],
+            idle_polls: 0,
+        };
+        Self { state, live: 0, groups: Vec::new(), loops: 0, preemptions: 0 }
+    }
+
+    /// Puts its lanes at the start of the kernel, with the arguments in their registers.
+    pub(crate) fn start(&mut self, grid: &'g Grid, block: [u32; 3]) -> Result<(), Box<Fault>> {
+        let crate::Launch { kernel, parameters, .. } = &grid.launch;
+        let code = match grid.program().code_at(kernel.0.address).expect("a kernel has code") {
+            Ok(code) => code,
+            Err(error) => {
+                let (cause, thread) = (Cause::Unsupported(error.clone()), self.thread(block, 0));
+                return Err(Box::new(Fault { cause, thread, stack: vec![], exhausted_heap: None }));
+            }
+        };
+        self.state.registers.reserve(code.rows);
+        for (bytes, rows) in kernel.parameters().iter().zip(&code.parameters) {
+            for (bytes, row) in parameters[bytes.clone()].chunks(8).zip(rows.clone()) {
+                let word = bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+                self.state.registers.wide[row] = Row::splat(word);
+            }
+        }
+        self.state.stacks.tops = Row::splat(0);
+        self.live = Mask::MAX >> LANES.saturating_sub(grid.threads - self.state.index * LANES);
+        let stack_limit = (grid.settings.stack_bytes as u64 + code.stack_bytes) as i64;
+        let frame = Rc::new(Frame { code, caller: None, base: [0; 3], depth: 0, stack_limit });
+        self.groups.push(Group {
+            lanes: self.live,
+            frame,
+            next: 0,
+            paused_at: 0,
+            status: Status::Ready,
+        });
+        Ok(())
+    }
+
+    /// Takes a turn, in which it may go round loops this many times.
+    #[inline]
+    pub(crate) fn run(
+        &mut self,
+        grid: &'g Grid,
+        context: &mut Context<'_>,
+        loops: usize,
+    ) -> Result<Pause, Box<Fault>> {
+        self.loops = loops;
+        let mut pause = Pause::Spinning;
+        loop {
+            let Some(group) = self.take_next() else {
+                if self.wake(|status| status == Status::Yielded) {
+                    return Ok(pause);
+                }
+                match self.leave_barriers(context)? {
+                    Some(pause) => return Ok(pause),
+                    None => continue,
+                }
+            };
+            match self.run_group(grid, context, group)? {
+                Halt::Parked => pause = Pause::Preempted,
+                Halt::Spinning => {}
+                Halt::Paused(pause) => return Ok(pause),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_next(&mut self) -> Option<Group<'g>> {
+        if let [Group { status: Status::Ready, .. }] = self.groups[..] {
+            return self.groups.pop();
+        }
+        let ready = self.groups.iter().enumerate().filter(|(_, it)| it.status == Status::Ready);
+        let (index, _) = ready.min_by_key(|(_, it)| (Reverse(it.frame.depth), it.next))?;
+        Some(self.groups.swap_remove(index))
+    }
+
+    /// Adds lanes to the groups, joining any that are at the same place for the same reason.
+    #[inline]
+    fn park(&mut self, group: Group<'g>) {
+        let is_alike = |other: &&mut Group<'g>| {
+            (other.next, other.status) == (group.next, group.status)
+                && other.frame.is_like(&group.frame)
+        };
+        match self.groups.iter_mut().find(is_alike) {
+            Some(other) => other.lanes |= group.lanes,
+            None => self.groups.push(group),
+        }
+    }
+
+    /// Makes some groups ready. Says whether there were any.
+    fn wake(&mut self, is_wanted: impl Fn(Status) -> bool) -> bool {
+        let woken: SmallVec<[_; 4]> =
+            self.groups.extract_if(.., |it| is_wanted(it.status)).collect();
+        let has_any = !woken.is_empty();
+        woken.into_iter().for_each(|group| self.park(Group { status: Status::Ready, ..group }));
+        has_any
+    }
+
+    /// Wakes the lanes at a warp's barrier that is complete. Says whether there was one.
+    fn leave_warp_barrier(&mut self, context: &Context<'_>) -> Result<bool, Box<Fault>> {
+        let at = |members| {
+            self.groups.iter().filter(move |it| it.status == Status::AtWarpBarrier(members))
+        };
+        let complete = self.groups.iter().find_map(|group| {
+            let Status::AtWarpBarrier(members) = group.status else { return None };
+            let arrived = at(members).fold(0, |lanes, group| lanes | group.lanes);
+            (members & self.live & !arrived == 0).then_some((group, members))
+        });
+        let Some((group, members)) = complete else { return Ok(false) };
+        let code = group.frame.code;
+        if at(members).count() > 1 && code.exchanges_values(context.grid.program(), group.paused_at)
+        {
+            let cause = "the lanes that are to exchange values here are at different instructions";
+            let cause =
+                Cause::Unsupported(code.error(context.grid.program(), group.paused_at, cause));
+            return Err(self.group_fault(context, group, cause));
+        }
+        Ok(self.wake(|status| status == Status::AtWarpBarrier(members)))
+    }
+
+    /// Finds a way on when no group is ready. Returns why the turn ends, unless some lanes can go on.
+    fn leave_barriers(&mut self, context: &Context<'_>) -> Result<Option<Pause>, Box<Fault>> {
+        if self.live == 0 {
+            return Ok(Some(Pause::Ended));
+        }
+        if self.leave_warp_barrier(context)? {
+            return Ok(None);
+        }
+        // A warp arrives at a barrier when all its lanes have, even by different instructions.
+        let mut joint: Option<Arrival> = None;
+        for group in &self.groups {
+            match (group.status, &mut joint) {
+                (Status::AtBarrier(arrival), None) => joint = Some(arrival),
+                (Status::AtBarrier(arrival), Some(joint)) if arrival.barrier == joint.barrier => {
+                    joint.waits |= arrival.waits;
+                    joint.votes = [0, 1].map(|vote| joint.votes[vote] + arrival.votes[vote]);
+                }
+                (status, _) => {
+                    let is_block = matches!(status, Status::AtBarrier(_));
+                    let deadlock = if is_block { Deadlock::Barrier } else { Deadlock::Warp };
+                    return Err(self.group_fault(context, group, Cause::Deadlock(deadlock)));
+                }
+            }
+        }
+        self.wake(|_| true);
+        Ok(joint.map(Pause::AtBarrier))
+    }
+
+    /// The earliest basic block of a frame at which another group is ready, or zero if a group is
+    /// ready in a deeper frame. The running group gives way when it gets that far.
+    #[inline(always)]
+    fn meeting_point(&self, frame: &Frame<'g>) -> u32 {
+        let ready = self.groups.iter().filter(|it| it.status == Status::Ready);
+        let ahead = ready.filter(|it| it.frame.depth >= frame.depth);
+        ahead
+            .map(|it| if it.frame.depth > frame.depth { 0 } else { it.next })
+            .min()
+            .unwrap_or(u32::MAX)
+    }
+
+    /// Runs a group for as long as it is the one that should run.
+    #[inline(always)]
+    fn run_group(
+        &mut self,
+        grid: &'g Grid,
+        context: &mut Context<'_>,
+        mut group: Group<'g>,
+    ) -> Result<Halt, Box<Fault>> {
+        let mut meeting_point = self.switch_to(&group);
+        let mut code = group.frame.code;
+        loop {
+            let block = &code.blocks[group.next as usize];
+            for step in &block.steps {
+                if let Err(stop) = (step.action)(&mut self.state, context) {
+                    return Err(self.fault(context, &group.frame, step.instruction, *stop));
+                }
+            }
+            let next = match &block.end {
+                End::Jump(next) => *next,
+                &End::Branch { predicate, targets } => {
+                    let taken = self.state.registers.row::<u8>(predicate).mask() & group.lanes;
+                    if taken == 0 || taken == group.lanes {
+                        targets[usize::from(taken == 0)]
+                    } else {
+                        // The lanes with the earlier target go on, and the others wait.
+                        let (lanes, next, later) = match targets {
+                            [yes, no] if yes < no => (taken, yes, no),
+                            [yes, no] => (group.lanes & !taken, no, yes),
+                        };
+                        self.park(Group {
+                            lanes: group.lanes & !lanes,
+                            next: later,
+                            ..group.clone()
+                        });
+                        (group.lanes, self.state.active) = (lanes, lanes);
+                        meeting_point = meeting_point.min(later);
+                        next
+                    }
+                }
+                End::Wait(wait, next) => {
+                    (group.next, group.paused_at) = (*next, block.instruction);
+                    match self.wait(context, wait, group)? {
+                        Ok(same) => group = same,
+                        Err(halt) => return Ok(halt),
+                    }
+                    *next
+                }
+                End::Exit => {
+                    self.live &= !group.lanes;
+                    return Ok(Halt::Parked);
+                }
+                End::Return if group.frame.caller.is_none() => {
+                    self.live &= !group.lanes;
+                    return Ok(Halt::Parked);
+                }
+                end => {
+                    let frame = group.frame.clone();
+                    group = (self.transfer(grid, context, end, group))
+                        .map_err(|stop| self.fault(context, &frame, block.instruction, *stop))?;
+                    (meeting_point, code) = (self.switch_to(&group), group.frame.code);
+                    // Calls are counted too, or a tree of them could keep the turn for ever.
+                    self.loops = self.loops.saturating_sub(1);
+                    if group.next >= meeting_point || self.loops == 0 {
+                        self.park(group);
+                        let is_over = self.loops == 0;
+                        return Ok(if is_over {
+                            Halt::Paused(Pause::Preempted)
+                        } else {
+                            Halt::Parked
+                        });
+                    }
+                    continue;
+                }
+            };
+            group.next = next;
+            if next <= block.index {
+                self.loops = self.loops.saturating_sub(1);
+                if self.loops == 0 || self.state.idle_polls >= IDLE_POLLS {
+                    return Ok(self.interrupt(Group { paused_at: block.instruction, ..group }));
+                }
+            }
+            if next >= meeting_point {
+                self.park(group);
+                return Ok(Halt::Parked);
+            }
+        }
+    }
+
+    /// Makes a group the running one, and returns its meeting point.
+    #[inline(always)]
+    fn switch_to(&mut self, group: &Group<'g>) -> u32 {
+        self.state.active = group.lanes;
+        self.state.registers.base = group.frame.base;
+        self.state.stack_limit = group.frame.stack_limit;
+        self.meeting_point(&group.frame)
+    }
+
+    /// Stops a group that is going round a loop.
+    #[cold]
+    fn interrupt(&mut self, group: Group<'g>) -> Halt {
+        let is_spinning = std::mem::take(&mut self.state.idle_polls) >= IDLE_POLLS;
+        self.preemptions = self.preemptions.wrapping_add(1);
+        let yields = group.frame.code.lanes_are_independent
+            && (is_spinning || self.preemptions.is_multiple_of(TURNS_BEFORE_YIELDING));
+        self.park(Group { status: if yields { Status::Yielded } else { Status::Ready }, ..group });
+        match (is_spinning, yields) {
+            (true, true) => Halt::Spinning,
+            (true, false) => Halt::Paused(Pause::Spinning),
+            (false, _) => Halt::Paused(Pause::Preempted),
+        }
+    }
+
+    /// Brings a group to a barrier. Gives it back if it need not stop there.
+    #[inline(always)]
+    fn wait(
+        &mut self,
+        context: &Context<'_>,
+        wait: &Wait,
+        mut group: Group<'g>,
+    ) -> Result<Result<Group<'g>, Halt>, Box<Fault>> {
+        let registers = &self.state.registers;
+        match *wait {
+            Wait::Block { barrier, threads, waits, vote } => {
+                let get = |value| registers.get(value, first_lane(group.lanes)) as u32;
+                let count = |lanes: Mask| (lanes & group.lanes).count_ones() as u8;
+                let votes = vote.map(|predicate| registers.row::<u8>(predicate).mask());
+                let arrival = Arrival {
+                    barrier: (get(barrier) % BARRIERS as u32) as u8,
+                    waits,
+                    votes: votes.map_or([0; 2], |yes| [count(yes), count(!yes)]),
+                    // A count of zero stands for the whole block.
+                    threads: threads.map(get).filter(|threads| *threads > 0),
+                };
+                if group.lanes == self.live {
+                    self.groups.push(group);
+                    return Ok(Err(Halt::Paused(Pause::AtBarrier(arrival))));
+                }
+                // It is not joined to another group, since the votes of both must be counted.
+                group.status = Status::AtBarrier(arrival);
+                self.groups.push(group);
+            }
+            Wait::Warp { members } => {
+                let wanted = match members {
+                    Value::Constant(lanes) => lanes,
+                    _ => lanes_of(group.lanes)
+                        .fold(0, |all, lane| all | registers.get(members, lane)),
+                };
+                if wanted as Mask & self.live & !group.lanes == 0 {
+                    return Ok(Ok(group));
+                }
+                for (lanes, members) in self.split(group.lanes, members) {
+                    self.park(Group {
+                        lanes,
+                        status: Status::AtWarpBarrier(members as Mask),
+                        ..group.clone()
+                    });
+                }
+                while self.leave_warp_barrier(context)? {}
+            }
+        }
+        Ok(Err(Halt::Parked))
+    }
+
+    /// Sorts lanes by their values of an operand.
+    fn split(&self, mut lanes: Mask, by: Value) -> SmallVec<[(Mask, u64); 2]> {
+        let (registers, mut parts) = (&self.state.registers, SmallVec::new());
+        while lanes != 0 {
+            let value = registers.get(by, first_lane(lanes));
+            let part = match by {
+                Value::Constant(_) => lanes,
+                _ => lanes & lanes_where(|lane| registers.get(by, lane) == value),
+            };
+            parts.push((part, value));
+            lanes &= !part;
+        }
+        parts
+    }
+
+    /// Follows a call, a return or a jump through a table. Returns the lanes that are to go on, and
+    /// parks any that have gone elsewhere.
+    #[inline(never)]
+    fn transfer(
+        &mut self,
+        grid: &'g Grid,
+        context: &Context<'_>,
+        end: &'g End,
+        group: Group<'g>,
+    ) -> StepResult<Group<'g>> {
+        let selector = match end {
+            End::Call(call) => call.callee,
+            End::Table { index, .. } => *index,
+            _ => return Ok(self.leave(group)),
+        };
+        let mut last = None;
+        for (lanes, value) in self.split(group.lanes, selector) {
+            let part = Group { lanes, ..group.clone() };
+            let part = match end {
+                End::Call(call) => self.enter(grid, context, call, value, part)?,
+                End::Table { targets, .. } if let Some(&next) = targets.get(value as usize) => {
+                    Group { next, ..part }
+                }
+                _ => return stop(first_lane(lanes), Cause::Trap),
+            };
+            if let Some(earlier) = last.replace(part) {
+                self.park(earlier);
+            }
+        }
+        Ok(last.unwrap_or(group))
+    }
+
+    fn enter(
+        &mut self,
+        grid: &'g Grid,
+        context: &Context<'_>,
+        call: &Call,
+        address: u64,
+        group: Group<'g>,
+    ) -> StepResult<Group<'g>> {
+        let (caller, lane) = (&*group.frame, first_lane(group.lanes));
+        let code = match grid.program().code_at(address) {
+            Some(Ok(code)) if !code.is_kernel => code,
+            Some(Err(error)) => return stop(lane, Cause::Unsupported(error.clone())),
+            _ => return context.bad_access(lane, address, &Access::generic(AccessKind::Call, 0)),
+        };
+        let is_recursive = caller.and_callers().any(|frame| std::ptr::eq(frame.code, code));
+        let stack_limit =
+            caller.stack_limit + if is_recursive { -CALL_BYTES } else { code.stack_bytes as i64 };
+        if stack_limit < self.state.stacks.tops.0[lane] as i64 {
+            return stop(lane, stack_overflow(grid, true));
+        }
+        let add = |a: PerClass, b: PerClass| [0, 1, 2].map(|class| a[class] + b[class]);
+        let base = add(caller.base, caller.code.rows);
+        self.state.registers.reserve(add(base, code.rows));
+        let [from, to] = [caller.base, base].map(|base| base[Class::Wide as usize]);
+        for (words, rows) in call.arguments.iter().zip(&code.parameters) {
+            for (word, row) in words.iter().zip(rows.clone()) {
+                self.copy_row(group.lanes, from + word, to + row);
+            }
+        }
+        let (depth, caller) = (caller.depth + 1, Some((group.frame.clone(), group.next)));
+        Ok(Group {
+            frame: Rc::new(Frame { code, caller, base, depth, stack_limit }),
+            next: 0,
+            ..group
+        })
+    }
+
+    fn leave(&mut self, group: Group<'g>) -> Group<'g> {
+        let callee = &*group.frame;
+        let Some((caller, site)) = &callee.caller else { return group };
+        let End::Call(call) = &caller.code.blocks[*site as usize].end else { return group };
+        let [from, to] = [callee.base, caller.base].map(|base| base[Class::Wide as usize]);
+        for (words, rows) in call.results.iter().zip(&callee.code.results) {
+            for (word, row) in words.iter().zip(rows.clone()) {
+                self.copy_row(group.lanes, from + row, to + word);
+            }
+        }
+        Group { frame: caller.clone(), next: call.next, ..group }
+    }
+
+    fn copy_row(&mut self, lanes: Mask, from: usize, to: usize) {
+        if let Ok([from, to]) = self.state.registers.wide.get_disjoint_mut([from, to]) {
+            match lanes {
+                Mask::MAX => *to = *from,
+                _ => lanes_of(lanes).for_each(|lane| to.0[lane] = from.0[lane]),
+            }
+        }
+    }
+
+    fn thread(&self, block: [u32; 3], lane: usize) -> ThreadId {
+        ThreadId { block, thread: [0, 1, 2].map(|dimension| self.state.threads[dimension].0[lane]) }
+    }
+
+    /// A fault at the place where the warp waits.
+    pub(crate) fn waiting_fault(&self, context: &Context<'_>, cause: Cause) -> Box<Fault> {
+        self.group_fault(context, &self.groups[0], cause)
+    }
+
+    fn group_fault(&self, context: &Context<'_>, group: &Group<'g>, cause: Cause) -> Box<Fault> {
+        let stop = Stop { lane: first_lane(group.lanes), cause };
+        self.fault(context, &group.frame, group.paused_at, stop)
+    }
+
+    #[cold]
+    fn fault(
+        &self,
+        context: &Context<'_>,
+        frame: &Frame<'g>,
+        instruction: u32,
+        stop: Stop,
+    ) -> Box<Fault> {
+        let calls = frame.and_callers().filter_map(|frame| frame.caller.as_ref());
+        let calls = calls
+            .map(|(caller, site)| (caller.code, caller.code.blocks[*site as usize].instruction));
+        let program = context.grid.program();
+        let stack = std::iter::once((frame.code, instruction))
+            .chain(calls)
+            .flat_map(|(code, instruction)| program.source_of(code.function, instruction))
+            .collect();
+        let thread = self.thread(context.block, stop.lane);
+        Box::new(Fault { cause: stop.cause, thread, stack, exhausted_heap: None })
+    }
+}
