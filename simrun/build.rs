@@ -6,22 +6,26 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-#[allow(dead_code, reason = "only one name is needed here")]
+#[allow(dead_code, reason = "only some names are needed here")]
 #[path = "redirect/src/releases.rs"]
 mod releases;
 
-use releases::REDIRECT;
+use releases::{REDIRECT, VIRTUAL_DRIVER};
 
 /// The workspace's packages that make up the runtime folder, and the file that each builds.
 const PACKAGES: &[(&str, &str)] = &[
     ("simrun-libomptarget", "libomptarget.so"),
     ("simrun-plugin-cuda", "libsimrun_plugin_cuda.so"),
+    ("simrun-gpu-driver", DRIVER),
     ("simrun-plugin-hsa", "libsimrun_plugin_hsa.so"),
     ("simrun-plugin-sim", "libsimrun_plugin_sim.so"),
     ("simrun-check", "libsimrun_check.so"),
     ("simrun-plugin-sim", "simrun-device"),
     ("simrun-libomptarget", "simrun-explain"),
 ];
+
+/// The virtual GPU's driver as cargo names it. In the folder it has the name of NVIDIA's.
+const DRIVER: &str = "libsimrun_gpu_driver.so";
 
 /// All that those files are built from, relative to the workspace.
 const SOURCES: &[&str] =
@@ -53,6 +57,7 @@ fn main() -> io::Result<()> {
     for name in names {
         let path = out.join(name);
         (name, fs::read(&path)?).hash(&mut digest);
+        let name = if name == DRIVER { VIRTUAL_DRIVER } else { name };
         _ = writeln!(code, "    ({name:?}, include_bytes!({path:?})),");
     }
     _ = writeln!(code, "];\nconst DIGEST: &str = \"{:016x}\";", digest.finish());

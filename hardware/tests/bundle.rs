@@ -1,10 +1,10 @@
-//! Builds small bundles, and runs them on the stand-in driver, which copies data but runs no kernel.
+//! Builds small bundles, and runs them on the virtual GPU's driver, taken for NVIDIA's.
 
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use simrun_cuda_stand_in::install;
+use simrun_gpu_driver::testing::install;
 use simrun_test_support::runtime_folder;
 use tempfile::TempDir;
 
@@ -50,9 +50,9 @@ fn a_run_reports_each_program_for_both_runtimes() {
         assert!(text.contains(expected), "{text}");
     }
     let result = |file| fs::read_to_string(folder.path().join("results").join(file)).unwrap();
-    assert!(result("junit.xml").contains(r#"name="simrun on Stand-in GPU 0" tests="3""#));
+    assert!(result("junit.xml").contains(r#"name="simrun on Simrun virtual GPU" tests="3""#));
     assert!(result("llvm-junit.xml").contains(r#"failures="1""#));
-    assert!(result("timings.json").contains(r#""gpu": "Stand-in GPU 0""#));
+    assert!(result("timings.json").contains(r#""gpu": "Simrun virtual GPU""#));
 }
 
 #[test]

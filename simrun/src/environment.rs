@@ -7,13 +7,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use simrun_plugin_api::VIRTUAL_GPU;
 use simrun_scenario::Scenario;
 use simrun_scenario::config::{Config, DeviceConfig, Fault, Isolation, MAX_DEVICES};
 
+use crate::releases::GCC_VARIABLE;
 use crate::runtime::{PLUGINS, Runtime};
 
 /// The variable that lists the plugins for the runtime to load.
 pub const PLUGINS_VARIABLE: &str = "SIMRUN_PLUGINS";
+
+/// Its value for a run that must not use a real GPU. A program gets the kind that it was built for.
+pub const VIRTUAL_PLUGINS: &str = "sim,sim-gpu";
 
 pub const OFFLOAD_VARIABLE: &str = "OMP_TARGET_OFFLOAD";
 
@@ -43,7 +48,7 @@ pub struct DeviceOptions {
     /// Run kernels in a process for each device, or in the program's own [default: process]
     #[arg(long, value_name = "MODE", value_parser = isolation_parser())]
     isolation: Option<Isolation>,
-    /// Use only these plugins: cuda, hsa, sim or a library's path [default: cuda,hsa,sim]
+    /// Use only these plugins: cuda, hsa, sim, sim-gpu or a library's path [default: all four]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_plugin)]
     plugin: Vec<String>,
     /// Add a fault, with the keys of a scenario's: op=alloc,nth=2 [default effect: fail]
@@ -105,11 +110,29 @@ impl DeviceOptions {
         scenario: Option<&Scenario>,
         runtime: &Runtime,
     ) -> Result<Variables> {
-        let mut variables = Variables::new();
+        self.variables_from(Variables::new(), scenario, runtime)
+    }
+
+    /// The same for a command that uses only virtual devices, unless the options name other plugins.
+    pub fn virtual_variables_over(
+        &self,
+        scenario: Option<&Scenario>,
+        runtime: &Runtime,
+    ) -> Result<Variables> {
+        let variables = [(PLUGINS_VARIABLE.into(), VIRTUAL_PLUGINS.into())];
+        self.variables_from(variables.into(), scenario, runtime)
+    }
+
+    fn variables_from(
+        &self,
+        mut variables: Variables,
+        scenario: Option<&Scenario>,
+        runtime: &Runtime,
+    ) -> Result<Variables> {
         let mut sim = match scenario {
             Some(scenario) => {
                 // A scenario's device numbers must mean the same on a machine with GPUs.
-                variables.insert(PLUGINS_VARIABLE.into(), "sim".into());
+                variables.insert(PLUGINS_VARIABLE.into(), VIRTUAL_PLUGINS.into());
                 variables
                     .extend(scenario.env.iter().map(|(name, text)| (name.clone(), text.into())));
                 scenario.sim.clone()
@@ -121,7 +144,7 @@ impl DeviceOptions {
             sim.check().with_context(|| format!("--devices {count}"))?;
         }
         if !self.fault.is_empty() {
-            variables.insert(PLUGINS_VARIABLE.into(), "sim".into());
+            variables.insert(PLUGINS_VARIABLE.into(), VIRTUAL_PLUGINS.into());
             sim.faults.extend_from_slice(&self.fault);
             sim.check().context("--fault")?;
         }
@@ -135,6 +158,17 @@ impl DeviceOptions {
         }
         if !self.plugin.is_empty() {
             variables.insert(PLUGINS_VARIABLE.into(), self.plugin.join(",").into());
+        }
+
+        // libgomp knows nothing of our plugins, so the choice of its driver is made here.
+        let plugins = plugins_of(&variables);
+        let is_for_gcc =
+            plugins.iter().any(|it| it == VIRTUAL_GPU) && !may_use_nvidia_gpu(&plugins);
+        variables.insert(GCC_VARIABLE.into(), u8::from(is_for_gcc).to_string().into());
+        // A program that calls the driver itself gets it only if nothing else was asked for.
+        if plugins == [VIRTUAL_GPU] {
+            let folder = runtime.driver_folder();
+            prepend(&mut variables, "LD_LIBRARY_PATH", &folder, |old| old == folder)?;
         }
 
         // Another build's auditor would undo the work of ours.
@@ -161,6 +195,24 @@ pub fn describe_unfired(faults: &[Fault]) -> String {
 /// The value that a program gets for a variable: ours, or else the inherited one.
 pub fn value_of(variables: &Variables, name: &str) -> Option<OsString> {
     variables.get(name).cloned().or_else(|| env::var_os(name)).filter(|value| !value.is_empty())
+}
+
+/// The plugins that a program gets with these variables.
+pub fn plugins_of(variables: &Variables) -> Vec<String> {
+    let list = value_of(variables, PLUGINS_VARIABLE).unwrap_or_else(|| PLUGINS.join(",").into());
+    let list = list.to_string_lossy();
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+}
+
+fn may_use_nvidia_gpu(plugins: &[String]) -> bool {
+    plugins.iter().any(|name| name == "cuda") && simrun_sys::gpu::has_nvidia()
+}
+
+/// Whether a program may run its kernels on a real GPU, where libgomp's are not counted.
+pub fn may_use_real_gpu(variables: &Variables) -> bool {
+    let plugins = plugins_of(variables);
+    may_use_nvidia_gpu(&plugins)
+        || plugins.iter().any(|name| name == "hsa") && simrun_sys::gpu::has_amd()
 }
 
 /// The virtual devices that a program gets with these variables.

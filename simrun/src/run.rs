@@ -13,9 +13,10 @@ use std::{fmt, io};
 use anyhow::{Context, Result, bail};
 use simrun_events::findings::{Finding, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
 use simrun_events::tally::{self, Count, Tally, TallyFile};
+use simrun_sys::libgomp::Offloading;
 use tempfile::TempDir;
 
-use crate::environment::{DECISIVE_VARIABLES, OFFLOAD_VARIABLE, Variables};
+use crate::environment::{self, DECISIVE_VARIABLES, OFFLOAD_VARIABLE, Variables};
 use crate::observed::Observed;
 use crate::process::{self, Capture, Ending, Finished};
 
@@ -44,6 +45,8 @@ pub struct Outcome {
     pub findings: Vec<Finding>,
     tally: Arc<Tally>,
     is_mandatory: bool,
+    /// Whether it has regions from GCC, which must run on the virtual GPU.
+    needs_gcc_kernel: bool,
     folder: Option<TempDir>,
 }
 
@@ -75,6 +78,8 @@ pub enum Obstacle {
     RecordsLost,
     /// Offloading was mandatory, and no process loaded the runtime.
     NeverLoaded,
+    /// A program from GCC succeeded without running a kernel. libgomp falls back to the host silently.
+    GccRanOnHost,
 }
 
 impl fmt::Display for Obstacle {
@@ -83,6 +88,7 @@ impl fmt::Display for Obstacle {
             Self::DeviceFailed => "a virtual device failed, so the program was not tested",
             Self::RecordsLost => "the run's events or findings could not all be written; is the disk or the temporary folder full?",
             Self::NeverLoaded => "OMP_TARGET_OFFLOAD is mandatory, but no process loaded the offload runtime: build the program with `simrun cc`, or with -fopenmp-targets",
+            Self::GccRanOnHost => "the program has regions from GCC, and ran none on the virtual GPU: build it with -foffload=nvptx-none, install libgomp's nvptx plugin, and leave `sim-gpu` among the plugins",
         })
     }
 }
@@ -202,10 +208,40 @@ impl Run {
     }
 
     fn into_outcome(self, finished: Finished, findings: Vec<Finding>) -> Outcome {
-        let policy = self.variables().remove(OFFLOAD_VARIABLE).unwrap_or_default();
-        let is_mandatory = self.requires_offload
-            && policy.to_string_lossy().trim().eq_ignore_ascii_case("mandatory");
-        Outcome { finished, findings, tally: self.tally, is_mandatory, folder: self.folder }
+        let variables = self.variables();
+        let policy =
+            variables.get(OFFLOAD_VARIABLE).map(|it| it.to_string_lossy()).unwrap_or_default();
+        let policy_is = |name| policy.trim().eq_ignore_ascii_case(name);
+        let is_mandatory = self.requires_offload && policy_is("mandatory");
+        // The driver cannot count a program for which libgomp never loads it.
+        let is_unseen_gcc_program = || {
+            !self.tally.any(Count::Loads)
+                && !environment::may_use_real_gpu(&variables)
+                && self.has_gcc_regions()
+        };
+        let needs_gcc_kernel = !policy_is("disabled")
+            && (self.tally.any(Count::GccPrograms) || is_unseen_gcc_program());
+        Outcome {
+            finished,
+            findings,
+            tally: self.tally,
+            is_mandatory,
+            needs_gcc_kernel,
+            folder: self.folder,
+        }
+    }
+
+    /// Whether the executable itself has regions that GCC compiled for offloading.
+    fn has_gcc_regions(&self) -> bool {
+        let read = || {
+            let folder = self.command.get_current_dir().unwrap_or(".".as_ref());
+            let path =
+                which::which_in(self.command.get_program(), std::env::var_os("PATH"), folder);
+            let file = std::fs::read(path.ok()?).ok()?;
+            let table = goblin::elf::Elf::parse(&file).ok()?.dynamic?.info;
+            Some(Offloading::of(file.get(table.strtab..)?.get(..table.strsz)?))
+        };
+        read().is_some_and(|offloading| offloading.has_regions)
     }
 }
 
@@ -227,9 +263,14 @@ impl Outcome {
     /// Why the run shows nothing about its program, if that is so.
     pub fn obstacle(&self) -> Option<Obstacle> {
         let has_exited = matches!(self.finished.ending, Ending::Exited(_));
+        let has_succeeded = self.finished.ending == Ending::Exited(0);
         let obstacles = [
             (self.has(Count::DeviceFailures), Obstacle::DeviceFailed),
             (self.has(Count::LostRecords), Obstacle::RecordsLost),
+            (
+                self.needs_gcc_kernel && has_succeeded && !self.has(Count::Kernels),
+                Obstacle::GccRanOnHost,
+            ),
             (self.is_mandatory && has_exited && !self.has(Count::Loads), Obstacle::NeverLoaded),
         ];
         obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle))

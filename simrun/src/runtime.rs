@@ -7,14 +7,15 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use simrun_plugin_api::VIRTUAL_GPU;
 
 use crate::cache;
-use crate::releases::{LIBRARY, REDIRECT, SONAMES};
+use crate::releases::{LIBRARY, REDIRECT, SONAMES, VIRTUAL_DRIVER};
 
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// The plugins in the folder, in the order that the runtime asks them.
-pub const PLUGINS: [&str; 3] = ["cuda", "hsa", "sim"];
+pub const PLUGINS: [&str; 4] = ["cuda", "hsa", "sim", VIRTUAL_GPU];
 
 /// A package's runtime folder, below the prefix of `bin/simrun`. The loader never searches there.
 const INSTALLED: &str = "lib/simrun";
@@ -69,13 +70,9 @@ impl Runtime {
         self.folder.join(REDIRECT)
     }
 
-    /// The library of a plugin, given by name or by path.
-    pub fn plugin(&self, plugin: &str) -> PathBuf {
-        if PLUGINS.contains(&plugin) {
-            self.folder.join(format!("libsimrun_plugin_{plugin}.so"))
-        } else {
-            plugin.into()
-        }
+    /// The folder with the virtual GPU's driver, under the names that NVIDIA's has.
+    pub fn driver_folder(&self) -> PathBuf {
+        driver_folder(&self.folder)
     }
 
     fn bad_files(&self) -> impl Iterator<Item = (PathBuf, &'static [u8])> {
@@ -90,6 +87,7 @@ impl Runtime {
 
     fn repair(&self) -> io::Result<()> {
         cache::create_folder(&self.folder)?;
+        cache::create_folder(&self.driver_folder())?;
         // Each file appears in one step, so a file system without locks only repeats the work.
         let lock = File::create(self.folder.join(".lock"))?;
         _ = lock.lock();
@@ -100,13 +98,19 @@ impl Runtime {
 
 /// The name and target of each symbolic link in the folder.
 fn links() -> impl Iterator<Item = (&'static str, &'static str)> {
-    SONAMES.into_iter().map(|name| (name, LIBRARY)).chain([(EXEC_ONLY, REDIRECT)])
+    // LLVM's libomptarget asks for the driver without its version.
+    let others = [(EXEC_ONLY, REDIRECT), ("gpu/libcuda.so", "libcuda.so.1")];
+    SONAMES.into_iter().map(|name| (name, LIBRARY)).chain(others)
+}
+
+fn driver_folder(folder: &Path) -> PathBuf {
+    folder.join(VIRTUAL_DRIVER).with_file_name("").components().collect()
 }
 
 /// Writes the runtime folder of a package below `prefix`.
 pub fn install(prefix: &Path) -> io::Result<()> {
     let folder = prefix.join(INSTALLED);
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(driver_folder(&folder))?;
     for (name, content) in FILES {
         fs::write(folder.join(name), content)?;
         // Libraries and data have an extension, and programs have none.

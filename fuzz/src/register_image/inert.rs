@@ -1,7 +1,7 @@
 //! The three real plugins, stopped short of running an image's code.
 //!
 //! The virtual device maps and binds an image. The GPU plugins make all their own checks, and then
-//! their stand-in drivers refuse it. Devices start once, and serve one runtime after another.
+//! their drivers refuse it. Devices start once, and serve one runtime after another.
 
 use std::sync::Arc;
 
@@ -23,15 +23,15 @@ impl Inert {
     }
 
     pub fn all() -> [Self; 3] {
-        let cuda = simrun_cuda_stand_in::StandIn::default();
+        let cuda = simrun_gpu_driver::testing::WatchedDriver::default();
         let hsa = simrun_test_support::hsa::StandIn::new("");
         let devices = vec![DeviceConfig::default()];
         let config = Config { isolation: Isolation::None, devices, ..Config::default() };
         [
             Self::new(simrun_plugin_cuda::CudaPlugin::with_driver(cuda.path()), move || {
-                let mut state = cuda.state();
-                state.calls.clear();
-                state.fail_after(0, simrun_cuda_stand_in::status::INVALID_IMAGE);
+                let probe = &mut cuda.state().probe;
+                probe.calls.clear();
+                probe.fail_after(0, simrun_gpu_driver::cuda::status::INVALID_IMAGE);
             }),
             Self::new(simrun_plugin_hsa::HsaPlugin::with_library(&hsa.path()), move || {
                 // The status is `HSA_STATUS_ERROR_INVALID_CODE_OBJECT`.

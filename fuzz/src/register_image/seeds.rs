@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use goblin::elf::Elf;
 use goblin::elf::reloc::R_X86_64_RELATIVE;
-use simrun_cuda_stand_in::compile::{cubin, ptx};
 use simrun_test_support::build;
+use simrun_test_support::cuda::{cubin, ptx};
 use simrun_test_support::hsa::amd_code_object;
 
 use super::input::{RELOCATED, encode};

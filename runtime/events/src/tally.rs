@@ -29,13 +29,15 @@ pub const VARIABLE: &str = "SIMRUN_TALLY";
 pub const MAX_FAULTS: usize = 256;
 
 /// Starts the name of a tally's file. The number changes with the layout of [`Counters`].
-const NAME: &str = "simrun-tally-1-";
+const NAME: &str = "simrun-tally-2-";
 
 /// Something that is counted.
 #[derive(Clone, Copy)]
 pub enum Count {
     /// A process has loaded the runtime.
     Loads,
+    /// A process with regions from GCC has found the virtual GPU through libgomp.
+    GccPrograms,
     /// A process has used a device for the first time.
     DeviceUsers,
     /// A kernel has started on a device.

@@ -6,15 +6,16 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use simrun_core::PluginSlot;
 use simrun_image::Target;
 use simrun_plugin_api::{Device, DeviceAddr, DeviceInfo, Error, ErrorKind, HostAddr};
-use simrun_plugin_api::{LoadedPlugin, Plugin, Requirements};
+use simrun_plugin_api::{LoadedPlugin, Location, Plugin, Requirements, VIRTUAL_GPU};
 use simrun_scenario::config::{self, Config};
 use simrun_sim_faults::Layer;
 
 use crate::{environment, findings, listener, report};
 
-const DEFAULT_PLUGINS: &str = "cuda,hsa,sim";
+const DEFAULT_PLUGINS: &str = "cuda,hsa,sim,sim-gpu";
 const VIRTUAL_PLUGIN: &str = "sim";
-const GPU_PLUGINS: [&str; 2] = ["cuda", "hsa"];
+const CUDA_PLUGIN: &str = "cuda";
+const GPU_PLUGINS: [&str; 2] = [CUDA_PLUGIN, "hsa"];
 
 /// The folder of this library, as it was before the program could change its directory.
 pub(crate) fn folder() -> &'static Path {
@@ -43,47 +44,58 @@ pub(crate) fn fault_layer() -> Option<&'static Arc<Layer>> {
 /// Opens the plugins that `SIMRUN_PLUGINS` names: by path, or by name beside this library.
 pub(crate) fn open() -> Vec<PluginSlot> {
     let chosen = std::env::var("SIMRUN_PLUGINS").ok().filter(|list| !list.trim().is_empty());
-    let folder = folder();
-
     let mut slots = Vec::<PluginSlot>::new();
     for name in chosen.as_deref().unwrap_or(DEFAULT_PLUGINS).split(',').map(str::trim) {
         if name.is_empty() || slots.iter().any(|slot| slot.name == name) {
             continue;
         }
-        let path = if name.contains('/') {
-            PathBuf::from(name)
-        } else {
-            folder.join(format!("libsimrun_plugin_{name}.so"))
+        let is_chosen = chosen.is_some();
+        let on_demand = |real_gpus| OnDemand {
+            name: name.into(),
+            is_chosen,
+            real_gpus,
+            opened: OnceLock::new(),
         };
-        let plugin: Result<Arc<dyn Plugin>, _> = match chosen {
+        let plugin: Result<Arc<dyn Plugin>, _> = match name {
             // Faults strike a real GPU only if the user has named its plugin.
-            None if GPU_PLUGINS.contains(&name) => {
-                Ok(Arc::new(OnDemand { name: name.into(), path, opened: OnceLock::new() }))
+            _ if !is_chosen && GPU_PLUGINS.contains(&name) => Ok(Arc::new(on_demand(None))),
+            VIRTUAL_GPU => {
+                let cuda = slots.iter().find(|slot| slot.name == CUDA_PLUGIN);
+                Ok(with_faults(name, on_demand(cuda.and_then(|slot| slot.plugin.clone().ok()))))
             }
-            _ => load(name, &path, chosen.is_some()).map(|plugin| match fault_layer() {
-                Some(layer) => Arc::new(layer.wrap(name, plugin)) as _,
-                None => Arc::new(plugin) as _,
-            }),
+            _ => load(name, is_chosen).map(|plugin| with_faults(name, plugin)),
         };
         slots.push(PluginSlot { name: name.to_owned(), plugin });
     }
     slots
 }
 
-fn load(name: &str, path: &Path, is_chosen: bool) -> Result<LoadedPlugin, String> {
+fn with_faults(name: &str, plugin: impl Plugin + 'static) -> Arc<dyn Plugin> {
+    match fault_layer() {
+        Some(layer) => Arc::new(layer.wrap(name, plugin)),
+        None => Arc::new(plugin),
+    }
+}
+
+fn load(name: &str, is_chosen: bool) -> Result<LoadedPlugin, String> {
+    let location = Location::of(name, folder());
     // SAFETY: the plugin is installed with this library, or the user asked for it.
-    let opened = unsafe { LoadedPlugin::open(path) };
+    let opened = unsafe { LoadedPlugin::open_at(&location) };
     // Without its virtual devices, a program would fall back to the host and pass untested.
-    let is_needed = name == VIRTUAL_PLUGIN && !environment::offload_is_disabled();
+    let is_needed =
+        [VIRTUAL_PLUGIN, VIRTUAL_GPU].contains(&name) && !environment::offload_is_disabled();
     match &opened {
         Ok(plugin) => {
             plugin.connect(findings::REPORTER);
-            if is_needed && let Err(error) = plugin.devices() {
+            if is_needed
+                && let Err(error) = plugin.devices()
+                && (is_chosen || !is_absence(&error))
+            {
                 report::stop_untested(format_args!("there are no virtual devices: {error}"));
             }
         }
         // An installation may leave out plugins that it has no use for.
-        Err(_) if !is_chosen && !path.exists() => {}
+        Err(_) if !is_chosen && !location.path.exists() => {}
         Err(error) if is_needed => {
             report::stop_untested(format_args!("cannot use the plugin {name}: {error}"))
         }
@@ -92,10 +104,17 @@ fn load(name: &str, path: &Path, is_chosen: bool) -> Result<LoadedPlugin, String
     opened.map_err(|error| error.to_string())
 }
 
+/// Whether a plugin has no devices because their driver or the hardware is not there at all.
+fn is_absence(error: &Error) -> bool {
+    error.kind == ErrorKind::Unsupported
+}
+
 /// A GPU's plugin, which a program with only x86-64 images never spends the time to load.
 struct OnDemand {
     name: String,
-    path: PathBuf,
+    is_chosen: bool,
+    /// For the virtual GPU, the plugin of the real ones, if that is named before it.
+    real_gpus: Option<Arc<dyn Plugin>>,
     opened: OnceLock<Result<LoadedPlugin, String>>,
 }
 
@@ -103,19 +122,41 @@ impl OnDemand {
     fn plugin(&self) -> simrun_plugin_api::Result<&LoadedPlugin> {
         // Racing threads each load it: one of them may be a constructor, with the loader's lock.
         let opened = self.opened.get().unwrap_or_else(|| {
-            let opened = load(&self.name, &self.path, false);
+            let opened = load(&self.name, self.is_chosen);
             self.opened.get_or_init(|| opened)
         });
         opened.as_ref().map_err(|cause| Error::new(ErrorKind::Failed, cause))
+    }
+
+    /// A job that was given a GPU must not run on the CPU because that GPU's driver is broken.
+    fn leave_failure_visible(&self) -> simrun_plugin_api::Result<()> {
+        match self.real_gpus.as_ref().and_then(|plugin| plugin.devices().err()) {
+            Some(error) if !is_absence(&error) || simrun_sys::gpu::has_nvidia() => {
+                let cause = "the virtual GPU does not stand in for a real one whose driver fails; \
+                             ask for it with `--plugin sim-gpu`";
+                Err(Error::new(ErrorKind::Failed, cause))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
 impl Plugin for OnDemand {
     fn recognises(&self, image: &[u8]) -> bool {
-        Target::of(image) != Target::X86_64 && self.plugin().is_ok_and(|it| it.recognises(image))
+        let is_candidate = match Target::of(image) {
+            Target::X86_64 => false,
+            Target::VirtualCubin(_) => self.name == VIRTUAL_GPU,
+            Target::Cubin(_) | Target::Ptx(_) => self.leave_failure_visible().is_ok(),
+            _ => self.name != VIRTUAL_GPU,
+        };
+        is_candidate && self.plugin().is_ok_and(|it| it.recognises(image))
     }
 
     fn devices(&self) -> simrun_plugin_api::Result<Vec<DeviceInfo>> {
+        // It is not open yet only when the runtime asks why a program has no devices.
+        if self.opened.get().is_none() {
+            self.leave_failure_visible()?;
+        }
         self.plugin()?.devices()
     }
 

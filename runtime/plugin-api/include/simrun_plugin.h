@@ -67,6 +67,8 @@ enum {
   // It is there to test programs. So a failure without SIMRUN_STATUS_INJECTED stops the run with
   // status 2, and the host does not take its place.
   SIMRUN_CAPABILITY_NO_FALLBACK = 0x40,
+  // It gets a number only for libraries that no device without this flag can run.
+  SIMRUN_CAPABILITY_LAST_RESORT = 0x80,
 };
 
 typedef struct {

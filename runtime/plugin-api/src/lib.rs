@@ -12,7 +12,7 @@ mod memory;
 mod module;
 mod plugin;
 
-pub use abi::import::{LoadedPlugin, OpenError};
+pub use abi::import::{LoadedPlugin, Location, OpenError, VIRTUAL_GPU};
 pub use abi::{Reporter, Urgency};
 pub use address::{DeviceAddr, HostAddr};
 pub use device::{Device, Event, Interop, Note, Queue, taken};

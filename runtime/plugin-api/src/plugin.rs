@@ -38,6 +38,8 @@ bitflags::bitflags! {
         /// It is there to test programs. So if it fails, and the failure is not
         /// [injected](crate::Error::is_injected), the run stops and the host does not take its place.
         const NO_FALLBACK = 0x40;
+        /// It gets a number only for libraries that no device without this flag can run.
+        const LAST_RESORT = 0x80;
     }
 }
 

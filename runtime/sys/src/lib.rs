@@ -5,12 +5,15 @@
 
 pub mod environment;
 pub mod fork;
+pub mod gpu;
+pub mod libgomp;
 pub mod libomp;
 pub mod limits;
 pub mod loaded;
 mod mapping;
 pub mod process;
 pub mod scheduler;
+pub mod signal;
 pub mod stack;
 pub mod stdio;
 pub mod sync;

@@ -76,3 +76,9 @@ pub fn is_under_valgrind() -> bool {
     }
     answer != 0
 }
+
+/// The bytes of the machine's RAM.
+pub fn machine_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram * u64::from(machine.mem_unit)
+}

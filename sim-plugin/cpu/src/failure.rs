@@ -5,6 +5,7 @@ use std::fmt;
 
 use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
 use serde::{Deserialize, Serialize};
+pub use simrun_events::findings::AccessKind;
 
 /// Why a device process has ended itself. It leaves this in its channel for the program to read.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,20 +47,6 @@ pub enum Cause {
     Exit(c_int),
     /// It called a routine of the offload runtime.
     HostOnlyRoutine,
-}
-
-/// What an instruction tried to do with an address. It displays as a verb in the past tense.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
-pub enum AccessKind {
-    /// A load.
-    #[strum(to_string = "read")]
-    Read,
-    /// A store.
-    #[strum(to_string = "wrote to")]
-    Write,
-    /// A call or a jump.
-    #[strum(to_string = "jumped to")]
-    Jump,
 }
 
 impl Cause {

@@ -3,6 +3,9 @@
 //! `LD_LIBRARY_PATH` loses to a binary's `DT_RPATH`, to a script that sets it anew and to a `dlopen`
 //! by path. The loader asks an auditor before all of those; see rtld-audit(7).
 //!
+//! If it is asked to, it also gives GCC's plugin for NVIDIA the virtual GPU's driver. Nothing else gets
+//! that, since MPI and other libraries look for `libcuda.so.1` too, and need more than it has.
+//!
 //! It enters every process that the program starts, in a namespace of its own. A second libc there
 //! would cost time and upset Valgrind, so simrun's build script links it with no library at all.
 
@@ -16,15 +19,36 @@ use core::sync::atomic::{AtomicU8, AtomicUsize};
 mod releases;
 mod system;
 
-pub use releases::{CLANG_VERSIONS, LIBRARY, REDIRECT, SONAMES};
+pub use releases::{CLANG_VERSIONS, GCC_VARIABLE, LIBRARY, REDIRECT, SONAMES, VIRTUAL_DRIVER};
 
 /// The loader asks about a name as it was written, before it searches any folder.
 const LA_SER_ORIG: c_uint = 1;
 
 const PATH_MAX: usize = 4096;
 
-/// The path of our libomptarget, and zeros. It is written once, before there are threads.
-static RUNTIME_PATH: [AtomicU8; PATH_MAX + 1] = [const { AtomicU8::new(0) }; _];
+/// A path, and zeros. It is written once, before there are threads.
+struct Path([AtomicU8; PATH_MAX + 1]);
+
+impl Path {
+    const fn empty() -> Self {
+        Self([const { AtomicU8::new(0) }; _])
+    }
+
+    fn set(&self, folder: &[u8], name: &str) {
+        let path = folder.iter().chain(name.as_bytes()).take(PATH_MAX);
+        self.0.iter().zip(path).for_each(|(slot, byte)| slot.store(*byte, Relaxed));
+    }
+
+    fn get(&self) -> &CStr {
+        // SAFETY: the last byte is always zero, and none changes after the constructor.
+        unsafe { CStr::from_ptr(self.0.as_ptr().cast()) }
+    }
+}
+
+/// Our libomptarget.
+static RUNTIME_PATH: Path = Path::empty();
+/// The virtual GPU's driver, if GCC's programs are to use it.
+static DRIVER_PATH: Path = Path::empty();
 
 /// The link map of our libomptarget while it is loaded, else 0. The loader's lock guards it.
 static RUNTIME_MAP: AtomicUsize = AtomicUsize::new(0);
@@ -46,42 +70,48 @@ type Strings = *const *const c_char;
 /// Takes the runtime's folder from our own entry in `LD_AUDIT`.
 unsafe extern "C" fn find_runtime(_count: c_int, _arguments: Strings, environment: Strings) {
     // SAFETY: glibc gives each constructor the environment, and this stops at its end.
-    let mut variables = (0..).map_while(|index| unsafe {
+    let variables = (0..).map_while(|index| unsafe {
         let variable = *environment.add(index);
         (!variable.is_null()).then(|| CStr::from_ptr(variable).to_bytes())
     });
-    let auditors = variables.find_map(|variable| variable.strip_prefix(b"LD_AUDIT="));
-    let mut auditors = auditors.unwrap_or_default().split(|byte| *byte == b':');
+    let value = |name: &str| {
+        variables.clone().find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    };
+    let mut auditors = value("LD_AUDIT").unwrap_or_default().split(|byte| *byte == b':');
     if let Some(folder) = auditors.find_map(|path| path.strip_suffix(REDIRECT.as_bytes())) {
-        let path = folder.iter().chain(LIBRARY.as_bytes()).take(PATH_MAX);
-        RUNTIME_PATH.iter().zip(path).for_each(|(slot, byte)| slot.store(*byte, Relaxed));
+        RUNTIME_PATH.set(folder, LIBRARY);
+        if value(GCC_VARIABLE) == Some(b"1") {
+            DRIVER_PATH.set(folder, VIRTUAL_DRIVER);
+        }
     }
-}
-
-fn runtime_path() -> &'static CStr {
-    // SAFETY: the last byte is always zero, and none changes after the constructor.
-    unsafe { CStr::from_ptr(RUNTIME_PATH.as_ptr().cast()) }
 }
 
 /// Agrees on the first version of the auditing interface, or declines with 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn la_version(_newest: c_uint) -> c_uint {
-    c_uint::from(!runtime_path().is_empty())
+    c_uint::from(!RUNTIME_PATH.get().is_empty())
 }
 
 /// Replaces a name or path that the loader is about to try.
 ///
 /// # Safety
-/// `name` must be a C string.
+/// `name` must be a C string, and `cookie` that of the object which asks for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn la_objsearch(
     name: *const c_char,
-    _cookie: *mut usize,
+    cookie: &usize,
     stage: c_uint,
 ) -> *const c_char {
     // SAFETY: the caller's promise.
     let path = unsafe { CStr::from_ptr(name) };
     let wanted = file_name(path);
+    if path == c"libcuda.so.1" && !DRIVER_PATH.get().is_empty() {
+        // SAFETY: a cookie is the address of its object's link map, whose name is a C string.
+        let asker = unsafe { CStr::from_ptr((*(*cookie as *const LinkMap)).name) };
+        if file_name(asker).starts_with(b"libgomp-plugin-nvptx.") {
+            return DRIVER_PATH.get().as_ptr();
+        }
+    }
     match wanted.strip_prefix(LIBRARY.as_bytes()) {
         Some([]) => {}
         Some([b'.', ..]) if SONAMES.iter().any(|soname| soname.as_bytes() == wanted) => {}
@@ -94,7 +124,7 @@ pub unsafe extern "C" fn la_objsearch(
     if stage == LA_SER_ORIG && is_bare && RUNTIME_MAP.load(Relaxed) != 0 {
         return name;
     }
-    runtime_path().as_ptr()
+    RUNTIME_PATH.get().as_ptr()
 }
 
 /// Notes that the runtime is loaded. The result asks for no auditing of symbols.
@@ -104,7 +134,7 @@ pub unsafe extern "C" fn la_objsearch(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn la_objopen(map: &LinkMap, _space: c_long, _cookie: *mut usize) -> c_uint {
     // SAFETY: the loader's names are C strings.
-    if unsafe { CStr::from_ptr(map.name) } == runtime_path() {
+    if unsafe { CStr::from_ptr(map.name) } == RUNTIME_PATH.get() {
         RUNTIME_MAP.store(core::ptr::from_ref(map).addr(), Relaxed);
     }
     0

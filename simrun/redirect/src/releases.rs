@@ -8,6 +8,12 @@ pub const LIBRARY: &str = "libomptarget.so";
 /// The file name of the auditor, which lies beside it.
 pub const REDIRECT: &str = "libsimrun_redirect.so";
 
+/// The virtual GPU's driver, from the same folder. `simrun_sys::gpu` has this path too.
+pub const VIRTUAL_DRIVER: &str = "gpu/libcuda.so.1";
+
+/// With this variable at 1, GCC's programs get the virtual GPU's driver in place of NVIDIA's.
+pub const GCC_VARIABLE: &str = "SIMRUN_VIRTUAL_GPU_FOR_GCC";
+
 /// The major versions of clang whose programs it runs.
 pub const CLANG_VERSIONS: RangeInclusive<u32> = 19..=23;
 

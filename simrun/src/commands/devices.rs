@@ -1,15 +1,14 @@
 //! `simrun devices`.
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use anstream::println;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use simrun_plugin_api::{DeviceInfo, LoadedPlugin, Plugin};
+use simrun_plugin_api::{DeviceInfo, LoadedPlugin, Location, Plugin};
 
-use crate::environment::{self, DeviceOptions, PLUGINS_VARIABLE};
-use crate::runtime::{PLUGINS, Runtime};
+use crate::environment::{self, DeviceOptions};
+use crate::runtime::Runtime;
 use crate::text::counted;
 
 pub fn run(options: &DeviceOptions) -> Result<ExitCode> {
@@ -19,10 +18,8 @@ pub fn run(options: &DeviceOptions) -> Result<ExitCode> {
         // SAFETY: this command has started no thread, and has loaded no plugin that could have.
         unsafe { std::env::set_var(name, value) };
     }
-    let plugins = environment::value_of(&variables, PLUGINS_VARIABLE)
-        .map_or_else(|| PLUGINS.join(","), |list| list.to_string_lossy().into_owned());
-    for plugin in plugins.split(',').map(str::trim).filter(|plugin| !plugin.is_empty()) {
-        match devices_of(&runtime.plugin(plugin)) {
+    for plugin in environment::plugins_of(&variables) {
+        match devices_of(&Location::of(&plugin, runtime.folder())) {
             Ok(devices) => {
                 println!("{plugin}: {}", counted(devices.len(), "device"));
                 devices.iter().enumerate().for_each(|(index, device)| describe(index, device));
@@ -33,9 +30,9 @@ pub fn run(options: &DeviceOptions) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn devices_of(library: &Path) -> Result<Vec<DeviceInfo>> {
+fn devices_of(location: &Location) -> Result<Vec<DeviceInfo>> {
     // SAFETY: the plugin is ours, or one that the user has asked to run.
-    let plugin = unsafe { LoadedPlugin::open(library) }.context("cannot load the plugin")?;
+    let plugin = unsafe { LoadedPlugin::open_at(location) }.context("cannot load the plugin")?;
     Ok(plugin.devices()?)
 }
 

@@ -16,7 +16,7 @@ use simrun_scenario::Draft;
 use simrun_scenario::config::Config;
 
 use super::options::{Shard, parse_timeout};
-use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, PLUGINS_VARIABLE, Variables};
+use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, Variables};
 use crate::findings::{SuppressOption, SuppressionFile};
 use crate::parallel;
 use crate::process::Capture;
@@ -77,8 +77,7 @@ impl<'a> Trial<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         let scenario = options.devices.scenario()?;
         let mut variables =
-            options.devices.variables_over(scenario.as_ref(), &Runtime::unpack()?)?;
-        variables.entry(PLUGINS_VARIABLE.into()).or_insert("sim".into());
+            options.devices.virtual_variables_over(scenario.as_ref(), &Runtime::unpack()?)?;
         let sim = environment::sim_of(&variables)?;
         let inherited =
             DECISIVE_VARIABLES.map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));

@@ -182,7 +182,8 @@ fn wasted_work(processes: &[Process<'_>], sim: &Config) -> Table {
 
 /// A copy's nanoseconds, and what they rest on.
 fn copy_cost(sim: &Config, device: Option<DeviceName<'_>>, copy: &Span<'_>) -> (u64, &'static str) {
-    let Some(DeviceName { plugin: "sim", index, .. }) = device else {
+    let Some(DeviceName { plugin: "sim" | simrun_plugin_api::VIRTUAL_GPU, index, .. }) = device
+    else {
         return (copy.time(), "their measured times");
     };
     let link = sim.devices.get(index as usize).map(|device| match copy.kind {

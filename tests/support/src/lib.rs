@@ -1,5 +1,6 @@
 //! Builds what the plugins' tests need. Compilers run once for each source text and command line.
 
+pub mod cuda;
 pub mod fake;
 pub mod hsa;
 pub mod model;
@@ -35,7 +36,7 @@ pub fn runtime_folder() -> &'static Path {
     const TARGET: &str = "x86_64-unknown-linux-gnu";
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let builds = cache().join("../../../debug/embedded");
-        let packages = ["libomptarget", "plugin-cuda", "plugin-hsa", "plugin-sim"];
+        let packages = ["gpu-driver", "libomptarget", "plugin-cuda", "plugin-hsa", "plugin-sim"];
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args(["build", "--quiet", "--locked", "--target", TARGET]);
         cargo.args(packages.map(|package| format!("--package=simrun-{package}")));

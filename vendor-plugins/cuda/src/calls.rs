@@ -5,6 +5,7 @@
 use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::path::PathBuf;
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use libloading::Library;
 use simrun_gpu::{Grid, bad_image};
 use simrun_plugin_api::{
-    DeviceAddr, Error, ErrorKind, Global, HostAddr, MemoryKind, Result, Route, Rows,
+    Allocation, DeviceAddr, Error, ErrorKind, Global, HostAddr, MemoryKind, Reporter, Result,
+    Route, Rows,
 };
 
 use crate::raw::*;
@@ -24,29 +26,60 @@ macro_rules! call {
     };
 }
 
-/// The driver's library, opened and initialised.
+/// The driver's library.
 pub struct Driver {
+    /// The driver starts threads and registers exit handlers, so it must stay mapped.
+    library: ManuallyDrop<Library>,
     functions: Functions,
+    /// The functions that only the virtual GPU's driver has, once it has been attached.
+    extensions: Option<Extensions>,
     shut_down: AtomicBool,
 }
 
 impl Driver {
+    /// Loads the library. Fails with `Unsupported` if there is none to load.
     pub fn open(path: &OsStr) -> Result<Self> {
-        let unusable = |why| Error::new(ErrorKind::Failed, why);
         // SAFETY: the driver's initialisers ask nothing of the program.
         let library = unsafe { Library::new(path) }.map_err(|error| {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
-            unusable(format!("the NVIDIA driver cannot be loaded: {cause}"))
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("the NVIDIA driver cannot be loaded: {cause}"),
+            )
         })?;
-        // The driver starts threads and registers exit handlers, so it must stay mapped.
         let library = ManuallyDrop::new(library);
         let functions = Functions::find(&library).map_err(|missing| {
-            unusable(format!("{} lacks {missing}: CUDA 11.4 or later is needed", path.display()))
+            let message =
+                format!("{} lacks {missing}: CUDA 11.4 or later is needed", path.display());
+            Error::new(ErrorKind::Failed, message)
         })?;
-        let driver = Self { functions, shut_down: AtomicBool::new(false) };
+        Ok(Self { library, functions, extensions: None, shut_down: AtomicBool::new(false) })
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> Option<PathBuf> {
+        simrun_sys::loaded::containing(self.functions.cuInit as usize)?.path().canonicalize().ok()
+    }
+
+    /// Tells the virtual GPU's driver that Simrun's runtime drives it, and where its findings go.
+    pub fn attach_virtual(&mut self, reporter: Option<Reporter>) -> Result<()> {
+        let extensions = Extensions::find(&self.library).map_err(|missing| {
+            Error::new(ErrorKind::Failed, format!("the virtual GPU's driver lacks {missing}"))
+        })?;
+        // SAFETY: a reporter lasts as long as the process.
+        self.check("simrunAttach", unsafe { (extensions.simrunAttach)(reporter) })?;
+        self.extensions = Some(extensions);
+        Ok(())
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        self.extensions.is_some()
+    }
+
+    /// Fails with `Unsupported` if the machine has no GPU.
+    pub fn initialise(&self) -> Result<()> {
         // SAFETY: no pointer is passed.
-        unsafe { call!(driver, cuInit(0)) }?;
-        Ok(driver)
+        unsafe { call!(self, cuInit(0)) }
     }
 
     #[inline]
@@ -92,6 +125,7 @@ fn kind(status: CUresult) -> ErrorKind {
     match status {
         CUDA_ERROR_INVALID_VALUE => ErrorKind::InvalidArgument,
         CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY => ErrorKind::Unsupported,
         CUDA_ERROR_INVALID_IMAGE
         | CUDA_ERROR_NO_BINARY_FOR_GPU
         | CUDA_ERROR_INVALID_PTX
@@ -208,6 +242,15 @@ impl Current<'_> {
         unsafe { call!(self.driver, cuCtxSetLimit(which, bytes)) }
     }
 
+    /// Lets kernels on the virtual GPU use all of the program's memory. A real GPU that can needs no
+    /// telling.
+    pub fn reach_pageable_memory(&self) -> Result<()> {
+        let Some(extensions) = &self.driver.extensions else { return Ok(()) };
+        // SAFETY: no pointer is passed.
+        let status = unsafe { (extensions.simrunReachPageableMemory)() };
+        self.driver.check("simrunReachPageableMemory", status)
+    }
+
     /// Lets copies to a peer bypass the host. If the GPU has too many peers already, they still
     /// work, through the host.
     ///
@@ -288,6 +331,14 @@ impl Current<'_> {
                 }
             }
         }
+    }
+
+    /// Allocates on the virtual GPU, with nothing before or after the bytes that were asked for.
+    pub fn allocate_exactly(&self, request: Allocation) -> Result<DeviceAddr> {
+        let extensions = self.driver.extensions.as_ref().ok_or(Error::unsupported())?;
+        // SAFETY: the pointers are to locals.
+        let allocate = |out: &mut usize| unsafe { (extensions.simrunAllocate)(out, &request) };
+        output(|out| self.driver.check("cuMemAlloc", allocate(out))).map(DeviceAddr)
     }
 
     /// # Safety

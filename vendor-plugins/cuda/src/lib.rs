@@ -4,6 +4,9 @@
 //! turns each function into one that returns a `Result`, and `owned` releases what those calls
 //! create. `machine` finds the GPUs, and `context`, `stream` and `module` implement the traits of
 //! `simrun-gpu`, which builds a device from them.
+//!
+//! The library holds the plugin twice: as `cuda` it drives NVIDIA's driver, and as `sim-gpu` the
+//! driver of Simrun's virtual GPU.
 
 mod calls;
 mod context;
@@ -17,3 +20,4 @@ mod stream;
 pub use plugin::CudaPlugin;
 
 simrun_plugin_api::export_plugin!(CudaPlugin::default());
+simrun_plugin_api::export_plugin!(fn simrun_virtual_gpu_table = CudaPlugin::virtual_gpus());

@@ -31,7 +31,7 @@ impl Machine {
         let gpus: Vec<_> =
             devices.map(|device| Gpu::describe(&driver, device)).collect::<Result<_>>()?;
         if gpus.is_empty() {
-            return Err(Error::new(ErrorKind::Failed, "the NVIDIA driver reports no GPU"));
+            return Err(Error::new(ErrorKind::Unsupported, "the NVIDIA driver reports no GPU"));
         }
         let (started, pinned) = Default::default();
         Ok(Self { driver: Arc::new(driver), gpus, started, pinned })
@@ -63,6 +63,10 @@ impl Gpu {
         let mut capabilities = Capabilities::empty();
         let unified = attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0;
         capabilities.set(Capabilities::UNIFIED_MEMORY, unified);
+        if driver.is_virtual() {
+            capabilities |=
+                Capabilities::VIRTUAL | Capabilities::NO_FALLBACK | Capabilities::LAST_RESORT;
+        }
         let (major, minor) = driver.version()?;
         Ok(Self {
             device,
@@ -95,7 +99,11 @@ impl Gpu {
     /// after that, the newer code wins.
     pub fn rank(&self, image: Target) -> u32 {
         const CUBIN: u32 = 1 << 16;
+        let is_virtual = self.info.capabilities.contains(Capabilities::VIRTUAL);
         let (code, bonus) = match image {
+            // The virtual GPU runs the PTX of any architecture, and a cubin may hold none.
+            Target::Cubin(code) if is_virtual => return 1 + code.sm,
+            Target::VirtualCubin(code) | Target::Ptx(code) if is_virtual => return CUBIN + code.sm,
             Target::Cubin(code) if code.sm / 10 == self.sm / 10 => (code, CUBIN),
             Target::Ptx(code) => (code, 0),
             _ => return 0,

@@ -48,7 +48,7 @@ impl GpuModule for Module {
                 "an {here} GPU cannot run this image, which is {target}"
             )));
         }
-        let is_cubin = matches!(target, Target::Cubin(_));
+        let is_cubin = !matches!(target, Target::Ptx(_));
         let symbols = is_cubin.then(|| ImageSymbols::read(image)).transpose()?;
         let names = match &symbols {
             Some(symbols) => symbols.names().collect(),

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use simrun_gpu::Allocator;
-use simrun_plugin_api::{DeviceAddr, MemoryKind, Result};
+use simrun_plugin_api::{Allocation, DeviceAddr, MemoryKind, Result};
 
 use crate::calls::{Current, Driver, Handle};
 use crate::raw::{CUcontext, CUdevice};
@@ -91,6 +91,14 @@ pub struct DriverAllocator {
 impl Allocator for DriverAllocator {
     fn allocate(&self, size: usize) -> Result<DeviceAddr> {
         self.context.enter()?.allocate(self.kind, size)
+    }
+
+    fn is_exact(&self) -> bool {
+        self.context.driver.is_virtual()
+    }
+
+    fn allocate_exactly(&self, request: Allocation) -> Result<DeviceAddr> {
+        self.context.enter()?.allocate_exactly(Allocation { kind: self.kind, ..request })
     }
 
     fn free(&self, address: DeviceAddr) -> Result<()> {

@@ -3,6 +3,9 @@
 //! Drivers are slow to allocate, and may wait for every running kernel when they free. So small
 //! requests share chunks, and empty chunks are kept, up to a limit. The pool's own records are all
 //! on the host, and its lock is never held while the driver is called.
+//!
+//! A driver that checks each access against its allocation must see every request as it is, since
+//! sharing a chunk would hide overruns and late uses. The pool then only records what is in use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -27,7 +30,17 @@ pub trait Allocator {
     /// Allocates at a multiple of [`ALLOCATOR_ALIGN`]. Fails with `OutOfMemory` if there is no room.
     fn allocate(&self, size: usize) -> Result<DeviceAddr>;
 
-    /// Frees what `allocate` returned.
+    /// Whether all requests must go to [`Self::allocate_exactly`].
+    fn is_exact(&self) -> bool {
+        false
+    }
+
+    /// Allocates just the bytes of a request, at an address that suits it.
+    fn allocate_exactly(&self, _request: Allocation) -> Result<DeviceAddr> {
+        Err(Error::unsupported())
+    }
+
+    /// Frees what either way of allocating returned.
     fn free(&self, address: DeviceAddr) -> Result<()>;
 }
 
@@ -41,6 +54,7 @@ pub struct MemoryPool<A: Allocator> {
 impl<A: Allocator> MemoryPool<A> {
     /// An empty pool that keeps at most `cache_limit` bytes of wholly unused chunks.
     pub fn new(allocator: A, cache_limit: usize) -> Self {
+        let cache_limit = if allocator.is_exact() { 0 } else { cache_limit };
         Self { allocator, chunks: Mutex::default(), cache_limit }
     }
 
@@ -57,6 +71,11 @@ impl<A: Allocator> MemoryPool<A> {
         if needed > isize::MAX as usize {
             let message = format!("no device has {} bytes of memory", request.size);
             return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        if self.allocator.is_exact() {
+            let (address, size) = (self.allocator.allocate_exactly(request)?, request.size);
+            let whole = Allocation { align: 1, offset: 0, ..request };
+            return Ok(lock(&self.chunks).add_and_take(address, size, size, whole));
         }
         let slot = size_class(needed);
         if let Some(address) = lock(&self.chunks).take(slot, request) {

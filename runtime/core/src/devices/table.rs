@@ -108,6 +108,11 @@ impl DeviceTable {
         let libraries: Vec<_> = libraries.iter().map(|(_, library)| &**library).collect();
         let mut fitting: Vec<_> =
             self.plugins.iter().flat_map(|plugin| self.fitting(plugin, &libraries)).collect();
+        let is_last_resort =
+            |slot: &Slot| slot.info.capabilities.contains(Capabilities::LAST_RESORT);
+        if !fitting.iter().all(|slot| is_last_resort(slot)) {
+            fitting.retain(|slot| !is_last_resort(slot));
+        }
         fitting.sort_by_key(|slot| slot.info.capabilities.contains(Capabilities::VIRTUAL));
         fitting.retain(|slot| {
             let failure = eager.then(|| slot.start(registry, events).err()).flatten();

@@ -42,6 +42,10 @@ pub enum Kind {
     /// Any other crash of a kernel.
     #[default]
     DeviceFault,
+    /// A kernel uses an address that is not a multiple of the size of its access.
+    MisalignedAccess,
+    /// The threads of a kernel wait for each other, and none can go on.
+    Deadlock,
 }
 
 impl Kind {

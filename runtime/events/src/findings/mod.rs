@@ -4,12 +4,16 @@
 //! runtime hands it to `simrun-explain`, which makes it a [`Finding`] with source lines, prints it
 //! and adds it to the [`Report`]. `docs/findings.md` is the manual.
 
+pub mod address;
+mod crash;
 mod kind;
 mod raw;
 mod report;
 mod stack;
 mod suppression;
 
+pub use address::{AccessKind, AddressKind};
+pub use crash::report_crash;
 pub use kind::Kind;
 pub use raw::{Frame, Other, RawFinding, Request, SourcePlace, Variable, Verdict};
 pub use report::{Finding, Key, LeftMapping, Process, Report, SourceFrame};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use simrun_plugin_api::{Reporter, Urgency};
 
-use super::{Finding, Key, Kind};
+use super::{Finding, Key, Kind, SourceFrame};
 
 /// An instruction on a stack.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -55,6 +55,9 @@ pub struct Other {
     pub label: String,
     /// Its instruction, unless it was a copy.
     pub stack: Vec<Frame>,
+    /// Its stack, if its device knows the source lines itself.
+    #[serde(default)]
+    pub source_stack: Vec<SourceFrame>,
     /// Its construct, unless it was the host.
     pub construct: Option<SourcePlace>,
 }
@@ -69,6 +72,8 @@ pub struct RawFinding {
     pub message: String,
     /// The instruction that did it and its callers, if it was caught in the act.
     pub stack: Vec<Frame>,
+    /// The same from a device that knows the source lines itself. Functions have their symbols' names.
+    pub source_stack: Vec<SourceFrame>,
     /// The construct that was running.
     pub construct: Option<SourcePlace>,
     /// The host's stack at that construct, or at the routine that went wrong.
@@ -110,6 +115,17 @@ impl RawFinding {
     pub fn send(&self, reporter: Reporter, urgency: Urgency) {
         let details = serde_json::to_string(self).unwrap_or_default();
         reporter.report(urgency, &self.kind.to_string(), &self.message, &details);
+    }
+
+    /// Hands it to the runtime, or prints its message and notes if no runtime listens.
+    pub fn send_or_print(&self, reporter: Option<Reporter>, urgency: Urgency) {
+        match reporter {
+            Some(reporter) => self.send(reporter, urgency),
+            None => {
+                let notes = self.notes.iter().flat_map(|note| [": ", note]);
+                simrun_sys::print("error", self.message.clone() + &notes.collect::<String>());
+            }
+        }
     }
 
     /// What a plugin or the checker has handed to the runtime. Whatever is wrong with it, it remains

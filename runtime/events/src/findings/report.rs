@@ -73,7 +73,7 @@ pub struct Finding {
 }
 
 /// A function on a stack.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SourceFrame {
     /// The name of its function.
     pub function: Option<String>,

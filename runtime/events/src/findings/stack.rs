@@ -60,6 +60,12 @@ impl Stack {
         });
     }
 
+    /// Adds the frames of the code that a signal has interrupted at an instruction. Its handler calls this.
+    pub fn unwind_from(&mut self, instruction: usize) {
+        self.push(instruction);
+        self.unwind(Some(instruction));
+    }
+
     /// Adds the frame of an instruction, if it lies in a loaded object and there is room.
     pub fn push(&mut self, instruction: usize) {
         let object = simrun_sys::loaded::containing(instruction).filter(|_| self.depth < DEPTH);

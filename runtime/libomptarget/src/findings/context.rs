@@ -4,7 +4,7 @@ use simrun_core::{ItemKind, MapItem, MappingView, Site, VariableName};
 use simrun_events::findings::{Kind, RawFinding, SourcePlace, Variable};
 use simrun_plugin_api::HostAddr;
 
-use crate::instance::runtime;
+use crate::instance::{self, runtime};
 
 /// How far past a pointer an access may lie for that pointer to be the one that was followed.
 const REACH: usize = 1 << 30;
@@ -37,9 +37,11 @@ pub(super) fn name_variable(raw: &mut RawFinding, construct: Option<&RunningCons
     let Some(allocation) = raw.allocation.clone().filter(|_| raw.variable.is_none()) else {
         return;
     };
+    // A program that has another offload runtime has no mappings here.
+    let Some(runtime) = instance::existing() else { return };
     let mut is_mapped = false;
-    for device in 0..runtime().known_device_count() {
-        runtime().visit_mappings(device as i64, |mapping| {
+    for device in 0..runtime.known_device_count() {
+        runtime.visit_mappings(device as i64, |mapping| {
             if allocation.contains(&mapping.device.0) {
                 (raw.variable, is_mapped) = (Some(variable_of(&mapping)), true);
             }

@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
-use simrun_events::findings::{Frame, Key, Kind, RawFinding, Request, SourcePlace, Verdict};
+use simrun_events::findings::{
+    Frame, Key, Kind, RawFinding, Request, SourceFrame, SourcePlace, Verdict,
+};
 use simrun_events::tally::{self, Count};
 use simrun_sys::lock;
 
@@ -21,6 +23,7 @@ struct Origin {
     kind: Kind,
     /// The frames of its stacks, each once, so that a recursion counts as one origin.
     frames: BTreeSet<(String, usize)>,
+    source_frames: Vec<SourceFrame>,
     constructs: [Option<SourcePlace>; 2],
     variable: Option<(Option<String>, Option<SourcePlace>)>,
 }
@@ -29,9 +32,12 @@ impl Origin {
     fn of(raw: &RawFinding) -> Self {
         let RawFinding { kind, stack, callers, construct, variable, other, .. } = raw;
         let frames = stack.iter().chain(callers).chain(other.iter().flat_map(|it| &it.stack));
+        let source_frames =
+            raw.source_stack.iter().chain(other.iter().flat_map(|it| &it.source_stack));
         Self {
             kind: *kind,
             frames: frames.map(|Frame { object, offset, .. }| (object.clone(), *offset)).collect(),
+            source_frames: source_frames.cloned().collect(),
             constructs: [construct.clone(), other.as_ref().and_then(|it| it.construct.clone())],
             variable: variable.clone().map(|it| (it.name, it.mapped_at)),
         }

@@ -25,6 +25,12 @@ use crate::report;
 /// Takes the findings of every plugin, and the checker's.
 pub(crate) const REPORTER: Reporter = Reporter::to::<Findings>();
 
+/// Lets the virtual GPU's driver report the mistakes of a program that has another offload runtime.
+#[unsafe(no_mangle)]
+extern "C" fn simrun_reporter() -> Reporter {
+    REPORTER
+}
+
 /// The raw findings that have yet to be reported, each with the thread that made it.
 static WAITING: Mutex<Vec<(libc::pthread_t, RawFinding)>> = Mutex::new(Vec::new());
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);

@@ -11,13 +11,14 @@ use crate::{Device, Error, ErrorKind, Image, Launch, Plugin, Result};
 
 /// Exports the [`Plugin`] that an expression creates as this shared library's table.
 ///
-/// The expression is evaluated once, at the first call through the table.
+/// The expression is evaluated once, at the first call through the table. A library with a second
+/// plugin gives that one's entry point a name, as in `export_plugin!(fn other_table = Other::new())`.
 #[macro_export]
 macro_rules! export_plugin {
-    ($create:expr) => {
+    (fn $entry_point:ident = $create:expr) => {
         /// The table through which the runtime drives this plugin.
         #[unsafe(no_mangle)]
-        pub extern "C" fn simrun_plugin_table() -> *const $crate::abi::Table {
+        pub extern "C" fn $entry_point() -> *const $crate::abi::Table {
             struct ThisLibrary;
             impl $crate::abi::export::Exported for ThisLibrary {
                 fn plugin() -> &'static dyn $crate::Plugin {
@@ -29,6 +30,9 @@ macro_rules! export_plugin {
             static TABLE: $crate::abi::Table = $crate::abi::export::table::<ThisLibrary>();
             &TABLE
         }
+    };
+    ($create:expr) => {
+        $crate::export_plugin!(fn simrun_plugin_table = $create);
     };
 }
 

@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 use std::ffi::c_void;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
@@ -30,6 +30,33 @@ pub enum OpenError {
     Incomplete(&'static str),
 }
 
+/// The name of the virtual GPU's plugin.
+pub const VIRTUAL_GPU: &str = "sim-gpu";
+
+/// Where a plugin's table is found.
+pub struct Location {
+    /// The shared library.
+    pub path: PathBuf,
+    /// The function there that returns the table.
+    pub entry_point: &'static str,
+}
+
+impl Location {
+    /// That of a plugin which is given by its path, or by its name in the runtime's folder.
+    pub fn of(plugin: &str, folder: &Path) -> Self {
+        // The virtual GPU's plugin is the CUDA plugin, on the virtual driver.
+        let (name, entry_point) = match plugin {
+            VIRTUAL_GPU => ("cuda", "simrun_virtual_gpu_table"),
+            name => (name, ENTRY_POINT),
+        };
+        let path = match name.contains('/') {
+            true => name.into(),
+            false => folder.join(format!("libsimrun_plugin_{name}.so")),
+        };
+        Self { path, entry_point }
+    }
+}
+
 /// A plugin behind its C table.
 pub struct LoadedPlugin {
     table: Table,
@@ -41,6 +68,16 @@ impl LoadedPlugin {
     /// # Safety
     /// This runs the library's code, which must keep the table's contract.
     pub unsafe fn open(path: &Path) -> std::result::Result<Self, OpenError> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::open_at(&Location { path: path.into(), entry_point: ENTRY_POINT }) }
+    }
+
+    /// Does the same for a library that may hold several plugins.
+    ///
+    /// # Safety
+    /// As for [`Self::open`].
+    pub unsafe fn open_at(location: &Location) -> std::result::Result<Self, OpenError> {
+        let Location { path, entry_point } = location;
         // SAFETY: the caller trusts the library.
         let library =
             unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
@@ -53,7 +90,7 @@ impl LoadedPlugin {
         // SAFETY: the entry point has this type, and returns a table that lives as long as the library.
         unsafe {
             let entry_point = library
-                .get::<unsafe extern "C" fn() -> *const Table>(ENTRY_POINT)
+                .get::<unsafe extern "C" fn() -> *const Table>(*entry_point)
                 .map_err(|_| OpenError::NotAPlugin)?;
             Self::from_table(entry_point())
         }

@@ -190,6 +190,7 @@ pub fn race(race: &Race, host_frames: impl Fn(usize) -> Vec<Frame>) -> RawFindin
         label: format!("{} {name}", action(other_accesses)),
         stack: stack(other_accesses),
         construct: other_actor.site().cloned(),
+        ..Other::default()
     };
     RawFinding {
         stack: stack(accesses),

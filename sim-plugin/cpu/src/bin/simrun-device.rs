@@ -183,7 +183,7 @@ fn catch_crashes() {
     crash::set_reporter(record_crash);
     for signal in crash::SIGNALS {
         // SAFETY: the handler neither allocates nor waits for anything that its thread could hold.
-        unsafe { crash::catch(signal, on_signal) };
+        unsafe { simrun_sys::signal::catch(signal, on_signal) };
     }
 }
 

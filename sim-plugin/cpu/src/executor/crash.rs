@@ -1,11 +1,12 @@
 //! Catches the signals of a crash, works out its cause, and ends the process after device code has failed.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::fmt;
 use std::sync::OnceLock;
 
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
 use simrun_events::findings::{Stack, UNTESTED_STATUS};
+use simrun_sys::signal::Interrupted;
 use simrun_sys::stdio::try_flush_output;
 
 use super::stack::{self, Position};
@@ -29,22 +30,18 @@ pub struct Fault {
 impl Fault {
     /// Reads a handler's arguments.
     pub fn new(info: &siginfo_t, context: &ucontext_t) -> Self {
-        const WRITE: usize = 2;
-        let [instruction, stack_pointer, error] = [libc::REG_RIP, libc::REG_RSP, libc::REG_ERR]
-            .map(|register| context.uc_mcontext.gregs[register as usize] as usize);
+        let Interrupted { instruction, stack_pointer, address, is_write } =
+            Interrupted::new(info, context);
         let signal = info.si_signo;
-        let has_address =
-            [SIGSEGV, SIGBUS].contains(&signal) && (1..libc::SI_KERNEL).contains(&info.si_code);
-        // SAFETY: the field is a plain word, whatever the signal.
-        let address = unsafe { info.si_addr() }.addr();
-        let cause = match stack::position(address) {
-            _ if !has_address => Cause::Signal(signal),
-            Position::Guard => Cause::StackOverflow(stack::stack_bytes()),
-            _ if address == instruction => {
-                Cause::Access { signal, kind: AccessKind::Jump, address }
+        let access = |kind, address| Cause::Access { signal, kind, address };
+        let cause = match address {
+            None => Cause::Signal(signal),
+            Some(address) if stack::position(address) == Position::Guard => {
+                Cause::StackOverflow(stack::stack_bytes())
             }
-            _ if error & WRITE != 0 => Cause::Access { signal, kind: AccessKind::Write, address },
-            _ => Cause::Access { signal, kind: AccessKind::Read, address },
+            Some(address) if address == instruction => access(AccessKind::Jump, address),
+            Some(address) if is_write => access(AccessKind::Write, address),
+            Some(address) => access(AccessKind::Read, address),
         };
         let on_kernel_stack = stack::position(stack_pointer) != Position::Elsewhere;
         Self { cause, instruction, stack_pointer, on_kernel_stack }
@@ -63,36 +60,8 @@ pub fn record_stack(fault: Option<&Fault>, trace: &mut Stack) {
             // SAFETY: the top of the thread's stack is readable.
             trace.push(unsafe { (stack_pointer as *const usize).read() }.wrapping_sub(1));
         }
-        Some(fault) => {
-            trace.push(fault.instruction);
-            trace.unwind(Some(fault.instruction));
-        }
+        Some(fault) => trace.unwind_from(fault.instruction),
     }
-}
-
-/// A signal handler.
-pub type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
-
-/// The present action for a signal.
-pub fn action(signal: c_int) -> libc::sigaction {
-    // SAFETY: this only asks, and all zeros is a valid action.
-    unsafe {
-        let mut action = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action
-    }
-}
-
-/// Installs `handler`, to run on the signal stack. The signal mask and `SA_NODEFER` stay as they are.
-///
-/// # Safety
-/// The handler must be fit to run as one.
-pub unsafe fn catch(signal: c_int, handler: Handler) {
-    let mut action = action(signal);
-    action.sa_sigaction = handler as usize;
-    action.sa_flags = action.sa_flags & libc::SA_NODEFER | libc::SA_SIGINFO | libc::SA_ONSTACK;
-    // SAFETY: the caller's promise.
-    unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
 }
 
 static REPORTER: OnceLock<fn(Cause, Option<&Fault>)> = OnceLock::new();

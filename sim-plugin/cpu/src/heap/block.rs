@@ -47,10 +47,6 @@ impl Block {
         self.live && offset < self.size && len <= self.size - offset
     }
 
-    pub fn was_freed_at(&self, address: usize) -> bool {
-        !self.live && address.wrapping_sub(self.start) < self.size
-    }
-
     /// How far an address lies outside it.
     pub(super) fn distance(&self, address: usize) -> usize {
         self.start.saturating_sub(address).max((address + 1).saturating_sub(self.start + self.size))

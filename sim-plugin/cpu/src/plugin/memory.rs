@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
-use simrun_events::findings::{Kind, RawFinding};
+use simrun_events::findings::{AddressKind, address};
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, HostAddr, MemoryKind, Result};
 use simrun_sys::fork::Generation;
 use simrun_sys::process::file_identity;
 use simrun_sys::{PAGE, lock, read, write};
 
-use super::findings::{self, AddressKind};
+use super::findings;
 use crate::cannot;
-use crate::heap::{Capacity, Heap, Layout, Space};
+use crate::heap::{Block, Capacity, Heap, Layout, Space};
 use crate::process::DeviceProcess;
 
 /// A variable of an image.
@@ -37,9 +37,6 @@ pub struct Memory {
     /// The start and length of each pinned range of host memory.
     pins: Mutex<Vec<(usize, usize)>>,
 }
-
-const WRONG_DEVICE_HELP: &str =
-    "check that each pointer goes with the number of the device that holds it";
 
 fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, cause)
@@ -128,16 +125,8 @@ impl Memory {
         {
             return Ok(at as *mut u8);
         }
-        // For a null pointer or a stray number, the error that the routine returns is enough.
-        if !matches!(place, AddressKind::Null | AddressKind::Unmapped) {
-            let act = format!("the device's end of a copy or fill of {len} bytes is in");
-            let act = if place.is_inside() {
-                format!("a copy or fill of {len} bytes reaches")
-            } else {
-                act
-            };
-            let help = matches!(place, AddressKind::Host).then(|| WRONG_DEVICE_HELP.into());
-            findings::report_failure(|| RawFinding { help, ..findings::misuse(&act, at, place) });
+        if let Some(raw) = address::bad_device_end(at, len, place) {
+            findings::report_failure(|| raw);
         }
         Err(invalid(format!(
             "the {len} bytes at {at:#x} are not all device memory: that address is {place}"
@@ -176,13 +165,7 @@ impl Memory {
         if is_device_memory || at.0 < PAGE || at.0.checked_add(len).is_none() {
             let place = self.classify(at.0);
             if is_device_memory {
-                let message =
-                    format!("the host's end of a copy of {len} bytes is in device memory");
-                let raw = RawFinding::new(Kind::DevicePointerOnHost, message);
-                let help = Some(WRONG_DEVICE_HELP.into());
-                findings::report_failure(|| {
-                    findings::about(RawFinding { help, ..raw }, at.0, place)
-                });
+                findings::report_failure(|| address::bad_host_end(at.0, len, place));
             }
             return Err(invalid(format!(
                 "the {len} bytes at {at} are not host memory: that address is {place}"
@@ -195,7 +178,13 @@ impl Memory {
     pub fn classify(&self, address: usize) -> AddressKind {
         for (heap, name) in [(&self.heap, "device"), (&self.group.pool, "shared")] {
             if heap.space().addresses().contains(&address) {
-                let near = |block| AddressKind::Allocation { heap: name, address, block };
+                let near = |Block { start, size, live: is_live, .. }| AddressKind::Allocation {
+                    heap: name,
+                    address,
+                    start,
+                    size,
+                    is_live,
+                };
                 let nowhere =
                     || AddressKind::Unallocated { heap: name, was_used: heap.was_used(address) };
                 return heap.block_near(address).map_or_else(nowhere, near);

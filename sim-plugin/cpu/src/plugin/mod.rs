@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 
 use simrun_image::Target;
 use simrun_plugin_api::*;
-use simrun_scenario::config::{Config, ConfigError, Isolation, MAX_MEMORY, VARIABLE};
+use simrun_scenario::config::{Config, ConfigError, DeviceConfig, Isolation, VARIABLE};
 use simrun_sys::lock;
 
 use crate::cannot;
@@ -57,13 +57,8 @@ fn with_config(
     SimPlugin { config, device_executable, group: Mutex::default() }
 }
 
-fn machine_memory() -> u64 {
-    let machine = rustix::system::sysinfo();
-    (machine.totalram * u64::from(machine.mem_unit)).min(MAX_MEMORY)
-}
-
-fn capacity(chosen: Option<u64>) -> Capacity {
-    Capacity { bytes: chosen.unwrap_or_else(machine_memory) as usize, is_chosen: chosen.is_some() }
+fn capacity(device: &DeviceConfig) -> Capacity {
+    Capacity { bytes: device.memory_bytes() as usize, is_chosen: device.memory.is_some() }
 }
 
 impl SimPlugin {
@@ -78,7 +73,7 @@ impl SimPlugin {
             return Ok(Arc::clone(group));
         }
         simrun_sys::libomp::remove_marker_file();
-        let new = DeviceGroup::new(devices, capacity(None))?;
+        let new = DeviceGroup::new(devices, capacity(&DeviceConfig::default()))?;
         std::mem::forget(group.replace(Arc::clone(&new)));
         Ok(new)
     }
@@ -100,7 +95,7 @@ impl Plugin for SimPlugin {
             architecture: Target::X86_64.to_string(),
             uid: format!("sim-{index}"),
             details: format!("isolation: {isolation}"),
-            memory: device.memory.unwrap_or_else(machine_memory),
+            memory: device.memory_bytes(),
             capabilities: loading
                 | Capabilities::VIRTUAL
                 | Capabilities::NO_FALLBACK
@@ -119,7 +114,7 @@ impl Plugin for SimPlugin {
         let settings = config.devices.get(index as usize).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, format!("there is no virtual device {index}"))
         })?;
-        let capacity = capacity(settings.memory);
+        let capacity = capacity(settings);
         let group = self.group(config.devices.len())?;
         let unified = requirements.contains(Requirements::UNIFIED_SHARED_MEMORY);
         Ok(Box::new(if unified || config.isolation == Isolation::None {

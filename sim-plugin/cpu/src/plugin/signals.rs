@@ -3,25 +3,22 @@
 //! default action.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
+use std::sync::{Arc, Mutex, Weak};
 
-use simrun_events::findings::{Kind, RawFinding, Stack};
+use simrun_events::findings::{AddressKind, RawFinding, address, report_crash};
 use simrun_sys::lock;
-use simrun_sys::thread::spawn;
+use simrun_sys::signal::ProgramsAction;
 
-use super::findings::{self, AddressKind};
+use super::findings;
 use super::memory::{DeviceGroup, Memory};
-use crate::executor::crash::{self, Fault, Handler, SIGNALS};
+use crate::executor::crash::{self, Fault, SIGNALS};
 use crate::executor::{self, Loader};
 use crate::failure::{AccessKind, Cause};
 
 /// The images and the memory of each device whose kernels run in this process.
 static DEVICES: Mutex<Vec<(Weak<Loader>, Weak<Memory>)>> = Mutex::new(Vec::new());
 /// What the program had chosen for each of [`SIGNALS`], where this module has taken its place.
-static PREVIOUS: [OnceLock<libc::sigaction>; SIGNALS.len()] = [const { OnceLock::new() }; _];
-/// Room for a stack trace, which is too large for a signal stack. Its lock also lets only one
-/// thread report when a whole team crashes.
-static TRACE: Mutex<Stack> = Mutex::new(Stack::EMPTY);
+static PREVIOUS: [ProgramsAction; SIGNALS.len()] = [const { ProgramsAction::new() }; _];
 
 pub fn report_crashes_of(loader: &Arc<Loader>, memory: &Arc<Memory>) {
     let mut devices = lock(&DEVICES);
@@ -40,35 +37,18 @@ pub fn report_device_pointers() {
 
 fn catch(is_wanted: impl Fn(c_int) -> bool) {
     for (signal, previous) in SIGNALS.into_iter().zip(&PREVIOUS).filter(|it| is_wanted(it.0)) {
-        let action = crash::action(signal);
-        if previous.set(action).is_ok() && action.sa_sigaction != libc::SIG_IGN {
-            // SAFETY: the handler allocates only for a fault that is about to end the program.
-            unsafe { crash::catch(signal, on_signal) };
-        }
+        // SAFETY: the handler allocates only for a fault that is about to end the program.
+        unsafe { previous.precede(signal, on_signal) };
     }
 }
 
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     executor::stop_if_libomp_lacks_threads(signal);
     // SAFETY: these are what the system passes to a handler.
-    let (details, fault) = unsafe { (&*info, Fault::new(&*info, &*context.cast())) };
-    explain(&fault);
-    let index = SIGNALS.iter().position(|known| *known == signal);
-    let Some(previous) = index.and_then(|index| PREVIOUS[index].get()) else { return };
-    let is_default = previous.sa_sigaction == libc::SIG_DFL;
-    // SAFETY: this does what the system would have done for the program's own choice.
-    unsafe {
-        if is_default || previous.sa_flags & libc::SA_RESETHAND != 0 {
-            libc::signal(signal, libc::SIG_DFL);
-        }
-        if !is_default {
-            // A handler that takes the signal alone ignores the other two registers.
-            std::mem::transmute::<usize, Handler>(previous.sa_sigaction)(signal, info, context);
-        } else if details.si_code <= 0 || signal == libc::SIGTRAP {
-            // A fault needs no `raise`: its instruction runs again and faults again, which is where
-            // a debugger should stop.
-            libc::raise(signal);
-        }
+    explain(&unsafe { Fault::new(&*info, &*context.cast()) });
+    if let Some(index) = SIGNALS.iter().position(|known| *known == signal) {
+        // SAFETY: these are what the system has passed.
+        unsafe { PREVIOUS[index].pass_on(signal, info, context) };
     }
 }
 
@@ -92,11 +72,10 @@ fn explain(fault: &Fault) {
     });
     report(Some(fault), move || match access {
         Some((kind, address, place)) if !in_kernel && is_isolated => {
-            let message = format!("the host {kind} device memory");
-            findings::about(RawFinding::new(Kind::DevicePointerOnHost, message), address, place)
+            address::host_access(kind, address, place)
         }
         Some((kind, address, place)) if !in_kernel => {
-            findings::misuse(&format!("a thread {kind}"), address, place)
+            address::misuse(&format!("a thread {kind}"), address, place)
         }
         _ => kernel_crash(cause, access),
     });
@@ -109,25 +88,6 @@ fn kernel_crash(cause: Cause, access: Option<(AccessKind, usize, AddressKind)>) 
 }
 
 /// Ends the program with a finding, unless that is suppressed or no runtime listens.
-#[inline(never)]
 fn report(fault: Option<&Fault>, raw: impl FnOnce() -> RawFinding + Send + 'static) {
-    let mut trace = lock(&TRACE);
-    simrun_sys::stdio::try_flush_output();
-    crash::record_stack(fault, &mut trace);
-    let stack = trace.frames();
-    trace.clear();
-    // Reporting needs more stack than a signal handler may have, so another thread does it.
-    let (done, wait) = mpsc::channel::<()>();
-    let tell = move || {
-        let raw = RawFinding { stack, fails_operation: true, ..raw() };
-        match findings::reporter() {
-            Some(reporter) => raw.send(reporter, simrun_plugin_api::Urgency::Fatal),
-            None => simrun_sys::print("error", format!("{}: {}", raw.message, raw.notes.concat())),
-        }
-    };
-    let _ = spawn(c"simrun-report", move || {
-        tell();
-        drop(done);
-    });
-    let _ = wait.recv();
+    report_crash(findings::reporter(), |trace| crash::record_stack(fault, trace), raw);
 }

@@ -106,7 +106,7 @@ fn the_programs_own_handler_still_works() {
         extern "C" fn open_page(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
             unsafe { libc::mprotect((*info).si_addr(), 1, libc::PROT_READ) };
         }
-        crash::catch(libc::SIGSEGV, open_page);
+        simrun_sys::signal::catch(libc::SIGSEGV, open_page);
         let rig = Rig::new(BOTH[1]);
         rig.load("serial").run("count", [0]);
         let page = Mapping::private(0, 4096, Access::None).unwrap();

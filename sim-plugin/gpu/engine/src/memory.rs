@@ -221,6 +221,18 @@ impl Memory {
         self.allocate_for(Usage::Buffer, None, size, 1)
     }
 
+    /// Does either, at an address that lies `offset` bytes after a multiple of `align`. The alignment
+    /// is at most a page. The bytes before that address are no part of the allocation.
+    pub fn allocate_at(
+        &self,
+        gpu: Option<u32>,
+        size: usize,
+        align: usize,
+        offset: usize,
+    ) -> io::Result<usize> {
+        self.allocate_after(offset, Usage::Buffer, gpu, size, align.max(ALIGNMENT))
+    }
+
     /// Variables and host memory start as zeros, and all else as poison.
     pub(crate) fn allocate_for(
         &self,
@@ -229,21 +241,35 @@ impl Memory {
         size: usize,
         align: usize,
     ) -> io::Result<usize> {
+        self.allocate_after(0, usage, gpu, size, align)
+    }
+
+    fn allocate_after(
+        &self,
+        offset: usize,
+        usage: Usage,
+        gpu: Option<u32>,
+        size: usize,
+        align: usize,
+    ) -> io::Result<usize> {
+        // The bytes are skipped in the storage too, which keeps it as aligned as the addresses.
+        let whole = size.checked_add(offset).ok_or(io::ErrorKind::OutOfMemory)?;
         let is_poisoned = gpu.is_some() && matches!(usage, Usage::Buffer | Usage::Heap);
         let (bytes, storage, ready) = if usage == Usage::Code {
             (0, Storage::None, size)
         } else if size < LARGE && gpu.is_some() {
             let word = u128::from_ne_bytes([if is_poisoned { POISON } else { 0 }; 16]);
-            let words: Vec<_> = (0..size.div_ceil(16)).map(|_| UnsafeCell::new(word)).collect();
+            let words: Vec<_> = (0..whole.div_ceil(16)).map(|_| UnsafeCell::new(word)).collect();
             let words = words.into_boxed_slice();
             (words.as_ptr().expose_provenance(), Storage::Small(words), size)
         } else {
-            let pages = Mapping::private(0, size.max(1), Access::Full)?;
+            let pages = Mapping::private(0, whole.max(1), Access::Full)?;
             (pages.start(), Storage::Pages(pages), if is_poisoned { 0 } else { size })
         };
         let mut state = write(&self.state);
-        let start = if gpu.is_some() { state.place(size, align.max(16))? } else { bytes };
-        Ok(state.add(Extent { start, size, gpu, usage }, bytes, storage, ready))
+        let start = if gpu.is_some() { state.place(whole, align.max(16))? } else { bytes };
+        let extent = Extent { start: start + offset, size, gpu, usage };
+        Ok(state.add(extent, bytes + offset, storage, ready))
     }
 
     /// Lets kernels use some of the host's own memory, until it is passed to [`Self::free`].

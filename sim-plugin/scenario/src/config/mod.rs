@@ -27,6 +27,9 @@ pub const MAX_FAULTS: usize = 256;
 /// The most memory that one device may have, in bytes: 256 GiB.
 pub const MAX_MEMORY: u64 = 256 << 30;
 
+/// The most multiprocessors that a virtual GPU may have.
+pub const MAX_MULTIPROCESSORS: u32 = 1024;
+
 /// The virtual devices of one program.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -96,6 +99,9 @@ pub enum ConfigError {
         /// Its size in bytes.
         memory: u64,
     },
+    /// The device at this position has no multiprocessors, or too many.
+    #[error("device {0} must have from 1 to {MAX_MULTIPROCESSORS} multiprocessors")]
+    Multiprocessors(usize),
     /// A fault names a device that does not exist.
     #[error("a fault names device {device}, but the number of devices is {count}")]
     NoSuchDevice {
@@ -154,6 +160,9 @@ impl Config {
             if let Some(memory) = settings.memory.filter(|memory| *memory > MAX_MEMORY) {
                 return Err(ConfigError::TooMuchMemory { device, memory });
             }
+            if settings.multiprocessors.is_some_and(|it| !(1..=MAX_MULTIPROCESSORS).contains(&it)) {
+                return Err(ConfigError::Multiprocessors(device));
+            }
         }
         let mut named = self.faults.iter().filter_map(|fault| fault.device);
         match named.find(|device| *device as usize >= count) {
@@ -176,6 +185,10 @@ pub struct DeviceConfig {
     /// Its memory in bytes, at most [`MAX_MEMORY`](super::MAX_MEMORY). The default is as much as
     /// the machine has.
     pub memory: Option<u64>,
+    /// How many multiprocessors it has as a virtual GPU, from 1 to [`MAX_MULTIPROCESSORS`]. That
+    /// decides how many teams can run at once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub multiprocessors: Option<u32>,
     /// How long its start takes.
     #[serde(skip_serializing_if = "is_default")]
     pub startup: Duration,
@@ -223,9 +236,19 @@ impl DeviceConfig {
         Self { memory: Some(bytes), ..Self::default() }
     }
 
-    /// Whether it differs from the default in its memory at most.
+    /// Its memory in bytes, chosen or not.
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory.unwrap_or_else(|| simrun_sys::limits::machine_memory().min(MAX_MEMORY))
+    }
+
+    /// Whether it differs from the default in its size at most.
     pub fn is_plain(&self) -> bool {
-        *self == Self { memory: self.memory, ..Self::default() }
+        *self
+            == Self {
+                memory: self.memory,
+                multiprocessors: self.multiprocessors,
+                ..Self::default()
+            }
     }
 
     /// Whether it can do this.
@@ -277,6 +300,7 @@ mod tests {
         let cause = |json: &str| Config::from_json(json).unwrap_err().to_string();
         assert!(cause(r#"{"isolaton":"none"}"#).contains("unknown field `isolaton`"));
         assert!(cause(r#"{"devices":[{"memory":999999999999}]}"#).contains("limit of 256 GiB"));
+        assert!(cause(r#"{"devices":[{"multiprocessors":0}]}"#).contains("from 1 to 1024"));
         assert_eq!(
             cause(r#"{"faults":[{"device":4,"op":"init","effect":"fail"}]}"#),
             "a fault names device 4, but the number of devices is 4"

@@ -87,6 +87,7 @@ fn device(device: &DeviceConfig, count: usize) -> Table {
     table([
         ("count", Some(number(count as u64))),
         ("memory", device.memory.map(number)),
+        ("multiprocessors", device.multiprocessors.map(|count| number(count.into()))),
         ("startup", some_time(device.startup)),
         ("peer_access", switch(Feature::PeerAccess)),
         ("unified_memory", switch(Feature::UnifiedMemory)),

@@ -85,9 +85,11 @@ pub struct Library {
 pub struct Device {
     /// How many such devices there are.
     pub count: Option<At<Count>>,
-    /// A GPU whose memory and bandwidths are the defaults.
+    /// A GPU whose size and bandwidths are the defaults.
     pub profile: Option<Choice<Profile>>,
     pub memory: Option<At<Size>>,
+    /// How many multiprocessors it has as a virtual GPU.
+    pub multiprocessors: Option<At<Count>>,
     /// For every direction.
     pub bandwidth: Option<Rate>,
     /// For every direction.

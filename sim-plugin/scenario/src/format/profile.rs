@@ -19,17 +19,18 @@ pub enum Profile {
 
 impl Profile {
     pub fn device(self) -> DeviceConfig {
-        // GiB, and GB/s each way.
-        let (memory, host, peer) = match self {
-            Self::A100 => (40, 32, 300),
-            Self::H100 => (80, 64, 450),
-            Self::Mi250x => (64, 36, 50),
+        // GiB, multiprocessors or compute units, and GB/s each way.
+        let (memory, multiprocessors, host, peer) = match self {
+            Self::A100 => (40, 108, 32, 300),
+            Self::H100 => (80, 132, 64, 450),
+            Self::Mi250x => (64, 110, 36, 50),
         };
         let link = |rate: u64| Link {
             bandwidth: NonZeroU64::new(rate * 1_000_000_000),
             ..Link::default()
         };
         DeviceConfig {
+            multiprocessors: Some(multiprocessors),
             to_device: link(host),
             from_device: link(host),
             to_peer: link(peer),

@@ -69,6 +69,11 @@ impl Case {
         let captures = [&scenario.expect.stdout, &scenario.expect.stderr].map(capture);
         let outcome = run.capture(program.timeout.unwrap_or(process::DEFAULT_TIMEOUT), captures)?;
         outcome.ensure_tested()?;
+        let (events, order) = (&scenario.expect.events, &scenario.expect.order);
+        anyhow::ensure!(
+            !outcome.has(Count::GccPrograms) || events.is_empty() && order.is_empty(),
+            "`events` and `order` cannot be expected of a program from GCC, which bypasses Simrun's runtime"
+        );
         Verdict::of(self, outcome)
     }
 

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use simrun_cuda_stand_in::compile::{cubin, ptx};
 use simrun_scenario::config::{Config, DeviceConfig, Feature, Isolation, Link, Schedule};
 use simrun_test_support::build;
+use simrun_test_support::cuda::{cubin, ptx};
 use simrun_test_support::hsa::amd_code_object;
 
-use crate::stand_ins;
+use crate::drivers;
 
 /// Names the file to which the constructors and destructors of `kernels.c` append.
 pub const LOG_VARIABLE: &str = "CONTRACT_LOG";
@@ -88,7 +88,7 @@ pub const BACKENDS: &[Backend] = &[
         architecture: "sm_90",
         lacks: &[Optional::RowsOnDevice, Optional::Batches],
         build: |macros| cubin("ptxas", "sm_90", &ptx("sm_90", &source(macros))),
-        prepare: stand_ins::cuda,
+        prepare: drivers::cuda,
         ends_program: None,
     },
     Backend {
@@ -97,7 +97,7 @@ pub const BACKENDS: &[Backend] = &[
         architecture: "gfx90a",
         lacks: &[Optional::RowsWithHost, Optional::RowsOnDevice, Optional::Batches],
         build: |macros| amd_code_object("gfx90a", "-fvisibility=protected", &source(macros)),
-        prepare: stand_ins::hsa,
+        prepare: drivers::hsa,
         ends_program: None,
     },
 ];

@@ -4,7 +4,7 @@
 
 mod backend;
 mod cases;
-mod stand_ins;
+mod drivers;
 mod started;
 mod subject;
 

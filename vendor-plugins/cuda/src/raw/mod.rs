@@ -8,6 +8,7 @@ mod tests;
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 
 use libloading::Library;
+use simrun_plugin_api::{Allocation, Reporter};
 
 /// Declares type aliases, and lists their sizes for the test.
 macro_rules! types {
@@ -27,27 +28,28 @@ macro_rules! constants {
     };
 }
 
-/// Declares the table of functions, and lists their parameters for the test.
+/// Declares a table of functions, and lists their parameters for the test.
 macro_rules! functions {
-    ($($name:ident($($parameter:ty),*);)*) => {
-        pub struct Functions {
+    ($(#[$doc:meta])* $table:ident { $($name:ident($($parameter:ty),*);)* }) => {
+        $(#[$doc])*
+        pub struct $table {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> CUresult,)*
         }
 
-        impl Functions {
+        impl $table {
+            #[cfg(test)]
+            pub const SIGNATURES: &[(&str, &[&str])] =
+                &[$((stringify!($name), &[$(stringify!($parameter)),*])),*];
+
             /// Looks up every function, or gives the name of the first that is missing.
             pub fn find(library: &Library) -> Result<Self, &'static str> {
                 Ok(Self {
-                    // SAFETY: the type is the header's, and the library is never closed.
+                    // SAFETY: the type is the driver's, and the library is never closed.
                     $($name: *unsafe { library.get(stringify!($name)) }
                         .map_err(|_| stringify!($name))?,)*
                 })
             }
         }
-
-        #[cfg(test)]
-        pub const FUNCTIONS: &[(&str, &[&str])] =
-            &[$((stringify!($name), &[$(stringify!($parameter)),*])),*];
     };
 }
 
@@ -76,6 +78,8 @@ constants! {
         CUDA_ERROR_OUT_OF_MEMORY = 2,
         CUDA_ERROR_NOT_INITIALIZED = 3,
         CUDA_ERROR_DEINITIALIZED = 4,
+        CUDA_ERROR_STUB_LIBRARY = 34,
+        CUDA_ERROR_NO_DEVICE = 100,
         CUDA_ERROR_INVALID_IMAGE = 200,
         CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
         CUDA_ERROR_ECC_UNCORRECTABLE = 214,
@@ -165,53 +169,64 @@ pub struct CUDA_MEMCPY2D {
 }
 
 functions! {
-    cuInit(c_uint);
-    cuDriverGetVersion(*mut c_int);
-    cuGetErrorName(CUresult, *mut *const c_char);
-    cuGetErrorString(CUresult, *mut *const c_char);
-    cuDeviceGetCount(*mut c_int);
-    cuDeviceGet(*mut CUdevice, c_int);
-    cuDeviceGetName(*mut c_char, c_int, CUdevice);
-    cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
-    cuDeviceTotalMem_v2(*mut usize, CUdevice);
-    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
-    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
-    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
-    cuDevicePrimaryCtxRelease_v2(CUdevice);
-    cuCtxPushCurrent_v2(CUcontext);
-    cuCtxPopCurrent_v2(*mut CUcontext);
-    cuCtxSetLimit(CUlimit, usize);
-    cuCtxEnablePeerAccess(CUcontext, c_uint);
-    cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
-    cuModuleUnload(CUmodule);
-    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
-    cuModuleGetGlobal_v2(*mut CUdeviceptr, *mut usize, CUmodule, *const c_char);
-    cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
-    cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
-    cuMemAlloc_v2(*mut CUdeviceptr, usize);
-    cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint);
-    cuMemFree_v2(CUdeviceptr);
-    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
-    cuMemFreeHost(*mut c_void);
-    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
-    cuMemHostUnregister(*mut c_void);
-    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
-    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
-    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
-    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
-    cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
-    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
-    cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream);
-    cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
-    cuStreamCreate(*mut CUstream, c_uint);
-    cuStreamDestroy_v2(CUstream);
-    cuStreamSynchronize(CUstream);
-    cuEventCreate(*mut CUevent, c_uint);
-    cuEventDestroy_v2(CUevent);
-    cuEventRecord(CUevent, CUstream);
-    cuEventSynchronize(CUevent);
-    cuLaunchKernel(
-        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
-        *mut *mut c_void, *mut *mut c_void
-    );
+    Functions {
+        cuInit(c_uint);
+        cuDriverGetVersion(*mut c_int);
+        cuGetErrorName(CUresult, *mut *const c_char);
+        cuGetErrorString(CUresult, *mut *const c_char);
+        cuDeviceGetCount(*mut c_int);
+        cuDeviceGet(*mut CUdevice, c_int);
+        cuDeviceGetName(*mut c_char, c_int, CUdevice);
+        cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
+        cuDeviceTotalMem_v2(*mut usize, CUdevice);
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+        cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+        cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+        cuDevicePrimaryCtxRelease_v2(CUdevice);
+        cuCtxPushCurrent_v2(CUcontext);
+        cuCtxPopCurrent_v2(*mut CUcontext);
+        cuCtxSetLimit(CUlimit, usize);
+        cuCtxEnablePeerAccess(CUcontext, c_uint);
+        cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
+        cuModuleUnload(CUmodule);
+        cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+        cuModuleGetGlobal_v2(*mut CUdeviceptr, *mut usize, CUmodule, *const c_char);
+        cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
+        cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+        cuMemAlloc_v2(*mut CUdeviceptr, usize);
+        cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint);
+        cuMemFree_v2(CUdeviceptr);
+        cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+        cuMemFreeHost(*mut c_void);
+        cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+        cuMemHostUnregister(*mut c_void);
+        cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+        cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+        cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+        cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+        cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
+        cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+        cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream);
+        cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
+        cuStreamCreate(*mut CUstream, c_uint);
+        cuStreamDestroy_v2(CUstream);
+        cuStreamSynchronize(CUstream);
+        cuEventCreate(*mut CUevent, c_uint);
+        cuEventDestroy_v2(CUevent);
+        cuEventRecord(CUevent, CUstream);
+        cuEventSynchronize(CUevent);
+        cuLaunchKernel(
+            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
+            *mut *mut c_void, *mut *mut c_void
+        );
+    }
+}
+
+functions! {
+    /// What the virtual GPU's driver offers besides. Its `api/simrun.rs` describes them.
+    Extensions {
+        simrunAttach(Option<Reporter>);
+        simrunReachPageableMemory();
+        simrunAllocate(*mut CUdeviceptr, *const Allocation);
+    }
 }

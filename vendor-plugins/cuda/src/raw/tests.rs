@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use simrun_cuda_stand_in::{compile, status};
+use simrun_test_support::cuda::assert_of_header;
 
 use super::*;
 
@@ -38,20 +38,18 @@ fn every_declaration_matches_cuda_h() {
     let mut facts = copy_layout();
     facts.extend(TYPES.iter().map(|(name, size)| format!("sizeof({name}) == {size}")));
     facts.extend(CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")));
-    let statuses = status::ALL.iter();
-    facts.extend(
-        statuses.map(|(name, value)| format!("{} == {value}", name.trim_end_matches('\0'))),
-    );
-    for (symbol, parameters) in FUNCTIONS {
+    for (symbol, parameters) in Functions::SIGNATURES {
         let parameters: Vec<_> = parameters.iter().map(|rust| c_type(rust)).collect();
         facts.push(format!("__is_same(decltype({symbol}), CUresult({}))", parameters.join(", ")));
         // The header's plain name must stand for the version of the symbol that is looked up.
         facts.push(format!("same(SYMBOL({}), \"{symbol}\")", symbol.trim_end_matches("_v2")));
     }
-    let prelude = "#include <cuda.h>\n#include <stddef.h>\n\
-        #define TEXT(name) #name\n#define SYMBOL(name) TEXT(name)\n\
-        constexpr bool same(const char *a, const char *b) { return !__builtin_strcmp(a, b); }\n";
-    let assertions: String = facts.iter().map(|fact| format!("static_assert({fact});\n")).collect();
-    let flags = format!("-xc++ -c -I{}", compile::cuda_home().join("include").display());
-    compile::build("clang-19", &flags, &format!("{prelude}{assertions}"));
+    // The plugin and the driver each declare the functions that NVIDIA's driver lacks.
+    for (name, parameters) in Extensions::SIGNATURES {
+        let theirs = simrun_gpu_driver::signatures().into_iter().find(|(it, _)| it == name);
+        assert_eq!(theirs.map(|(_, sizes)| sizes.len()), Some(parameters.len()), "{name}");
+    }
+    let prelude = "#define TEXT(name) #name\n#define SYMBOL(name) TEXT(name)\n\
+        constexpr bool same(const char *a, const char *b) { return !__builtin_strcmp(a, b); }";
+    assert_of_header(prelude, &facts);
 }

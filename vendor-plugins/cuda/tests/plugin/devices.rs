@@ -1,7 +1,9 @@
-use simrun_cuda_stand_in::{GpuModel, StandIn, compile};
+use simrun_gpu_driver::GpuModel;
+use simrun_gpu_driver::testing::WatchedDriver;
 use simrun_image::Target;
 use simrun_plugin_api::*;
 use simrun_plugin_cuda::CudaPlugin;
+use simrun_test_support::cuda;
 
 use crate::rig::*;
 
@@ -11,19 +13,20 @@ fn gpu(sm: u32) -> GpuModel {
 
 #[test]
 fn devices_are_described_without_starting_one() {
-    let driver = StandIn::default();
-    driver.state().gpus = vec![gpu(90), GpuModel { sm: 86, memory: 1 << 33, unified: true }];
+    let driver = WatchedDriver::default();
+    driver.state().gpus =
+        vec![gpu(90), GpuModel { sm: 86, memory: 1 << 33, multiprocessors: 132, unified: true }];
     let plugin = CudaPlugin::with_driver(driver.path());
     assert!(plugin.recognises(&REGIONS));
     assert!(!plugin.recognises(&std::fs::read("/bin/sh").unwrap()));
-    assert!(driver.state().calls.is_empty());
+    assert!(driver.state().probe.calls.is_empty());
 
     let devices = plugin.devices().unwrap();
     assert_eq!(devices[0].capabilities, Capabilities::empty());
     let expected = DeviceInfo {
-        name: "Stand-in GPU 1".into(),
+        name: "Simrun virtual GPU".into(),
         architecture: "sm_86".into(),
-        uid: "GPU-10111213-1415-1617-1819-1a1b1c1d1e1f".into(),
+        uid: "GPU-73696d72-756e-0000-0000-000000000001".into(),
         details: "driver: CUDA 12.4\nmultiprocessors: 132\n\
                   threads per multiprocessor: 2048\nwarp size: 32"
             .into(),
@@ -31,7 +34,7 @@ fn devices_are_described_without_starting_one() {
         capabilities: Capabilities::UNIFIED_MEMORY,
     };
     assert_eq!(devices[1..], [expected]);
-    assert!(!driver.state().calls.contains(&"cuDevicePrimaryCtxRetain"));
+    assert!(!driver.state().probe.calls.contains(&"cuDevicePrimaryCtxRetain"));
 }
 
 #[test]
@@ -42,10 +45,10 @@ fn a_machine_without_gpus_says_why() {
     let wrong = why(CudaPlugin::with_driver("libm.so.6"));
     assert_eq!(wrong, "libm.so.6 lacks cuInit: CUDA 11.4 or later is needed");
 
-    let driver = StandIn::default();
+    let driver = WatchedDriver::default();
     driver.state().gpus.clear();
     let empty = why(CudaPlugin::with_driver(driver.path()));
-    assert_eq!(empty, "cuInit failed with CUDA_ERROR_NO_DEVICE (from the stand-in)");
+    assert_eq!(empty, "cuInit failed with CUDA_ERROR_NO_DEVICE (there is no virtual GPU)");
 }
 
 #[test]
@@ -58,13 +61,13 @@ fn unified_shared_memory_needs_a_gpu_that_reaches_pageable_memory() {
 
 #[test]
 fn each_gpu_gets_the_images_that_it_can_run_best_first() {
-    let ptx = |target| compile::ptx(target, "__attribute__((nvptx_kernel)) void k(void) {}");
-    let cubin = |assembler, target| compile::cubin(assembler, target, &ptx("sm_80"));
+    let ptx = |target| cuda::ptx(target, "__attribute__((nvptx_kernel)) void k(void) {}");
+    let cubin = |assembler, target| cuda::cubin(assembler, target, &ptx("sm_80"));
     let images = [
         cubin("ptxas-12", "sm_80"),
         cubin("ptxas", "sm_86"),
         cubin("ptxas-12", "sm_90"),
-        compile::cubin("ptxas-12", "sm_90a", &ptx("sm_90a")),
+        cuda::cubin("ptxas-12", "sm_90a", &ptx("sm_90a")),
         cubin("ptxas", "sm_100"),
         cubin("ptxas-12", "sm_100a"),
         ptx("sm_80").into(),

@@ -1,4 +1,5 @@
-use simrun_cuda_stand_in::{StandIn, status};
+use simrun_gpu_driver::cuda::status;
+use simrun_gpu_driver::testing::WatchedDriver;
 use simrun_plugin_api::*;
 use simrun_plugin_cuda::CudaPlugin;
 
@@ -39,16 +40,17 @@ fn workload(plugin: &CudaPlugin, kernel: &str, data: &mut [u8]) -> Result<()> {
 #[test]
 fn any_failing_call_is_reported_by_name_and_leaks_nothing() {
     let kernel = kernel_name("reducing");
-    let driver = StandIn::default();
+    let driver = WatchedDriver::default();
     driver.state().gpus = vec![Default::default(); 2];
+    driver.on_launch(|_, _| Ok(()));
     let attempt = || workload(&CudaPlugin::with_driver(driver.path()), &kernel, &mut [0; 64]);
     attempt().unwrap();
-    let calls = driver.state().calls.clone();
+    let calls = driver.state().probe.calls.clone();
     // If the driver will not take a thing back, there is nothing more to try.
     let releases = ["Destroy", "Free", "Release", "Unload", "Unregister"];
     let is_release = |call: &str| releases.iter().any(|word| call.contains(word));
     for (skip, call) in calls.into_iter().enumerate().filter(|(_, call)| !is_release(call)) {
-        driver.state().fail_after(skip, status::OPERATING_SYSTEM);
+        driver.state().probe.fail_after(skip, status::OPERATING_SYSTEM);
         let error = attempt().expect_err(call);
         let expected = format!("{call} failed with CUDA_ERROR_OPERATING_SYSTEM");
         assert!(error.message.starts_with(&expected), "{error}, not {expected}");
@@ -60,8 +62,9 @@ fn any_failing_call_is_reported_by_name_and_leaks_nothing() {
 fn after_a_kernel_fault_the_driver_is_not_asked_again() {
     let rig = Rig::new();
     let (kernel, at) = (rig.find("bare"), rig.alloc(8));
-    rig.driver.on_launch(|_| Err(status::ILLEGAL_ADDRESS));
-    let cause = "cuStreamSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS (from the stand-in)";
+    rig.driver.on_launch(|_, _| Err(status::ILLEGAL_ADDRESS));
+    let cause = "cuStreamSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS \
+                 (the virtual GPU was given a bad address)";
     let fault = rig.run(kernel, &[0], LaunchSize::default());
     assert_eq!(fault, Err(Error::new(ErrorKind::KernelFault, cause)));
 
@@ -81,9 +84,9 @@ fn only_a_sticky_error_loses_the_device() {
     let at = rig.alloc(8);
     let fill = || rig.queue(|queue| rig.fill(queue, at, 0, 8)).map_err(|error| error.kind);
     assert_eq!(fill(), Ok(()));
-    rig.driver.state().fail_after(0, status::INVALID_VALUE);
+    rig.driver.state().probe.fail_after(0, status::INVALID_VALUE);
     assert_eq!([fill(), fill()], [Err(ErrorKind::InvalidArgument), Ok(())]);
-    rig.driver.state().fail_after(0, status::ECC_UNCORRECTABLE);
+    rig.driver.state().probe.fail_after(0, status::ECC_UNCORRECTABLE);
     assert_eq!([fill(), fill()], [Err(ErrorKind::Lost); 2]);
 }
 
@@ -93,7 +96,7 @@ fn a_failed_copy_back_leaves_the_hosts_data_alone() {
     let (at, mut data) = (rig.alloc(4), *b"mine");
     let outcome = rig.queue(|queue| {
         unsafe { rig.copy(queue, down(at, &mut data), 4) }?;
-        rig.driver.state().fail_after(0, status::ILLEGAL_ADDRESS);
+        rig.driver.state().probe.fail_after(0, status::ILLEGAL_ADDRESS);
         Ok(())
     });
     assert_eq!((outcome.unwrap_err().kind, &data), (ErrorKind::KernelFault, b"mine"));
@@ -105,7 +108,7 @@ fn once_the_driver_has_shut_down_releases_succeed_and_work_does_not() {
     let (module, at, data) = (rig.load(&image(&REGIONS)).unwrap(), rig.alloc(200 << 20), [0u8; 8]);
     let pinned = HostAddr::from_ptr(data.as_ptr());
     rig.pin(pinned, 8).and(rig.construct(module)).unwrap();
-    rig.driver.state().shut_down = true;
+    rig.driver.state().is_shut_down = true;
     assert_eq!(rig.free(MemoryKind::Device, at), Ok(()));
     assert_eq!(rig.unpin(pinned), Ok(()));
     assert_eq!(rig.unload(module), Ok(()));

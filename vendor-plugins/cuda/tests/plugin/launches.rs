@@ -1,6 +1,7 @@
 use std::sync::mpsc;
 
 use simrun_gpu::LaunchEnvironment;
+use simrun_gpu_driver::GpuModel;
 use simrun_plugin_api::*;
 
 use crate::rig::*;
@@ -21,8 +22,8 @@ fn arguments_follow_the_launch_environment() {
 fn in_clang_23s_convention_the_environment_comes_last_and_in_its_layout() {
     let rig = Rig::new();
     let (seen, launches) = mpsc::channel();
-    rig.driver.on_launch(move |launch| {
-        let words = unsafe { *(launch.arguments[1] as *const [u64; 4]) };
+    rig.driver.on_launch(move |launch, memory| {
+        let words: [u64; 4] = memory.words(launch.arguments[1] as usize, 4).try_into().unwrap();
         seen.send((launch.arguments[0], words)).unwrap();
         Ok(())
     });
@@ -37,7 +38,7 @@ fn in_clang_23s_convention_the_environment_comes_last_and_in_its_layout() {
 
 #[test]
 fn grids_follow_the_mode_that_the_image_states() {
-    let rig = Rig::new();
+    let rig = Rig::with(&[GpuModel { multiprocessors: 132, ..Default::default() }]);
     let grid = |function, arguments: &[u64], size| {
         let launch = rig.run(rig.find(function), arguments, size).unwrap();
         (launch.teams[0], launch.threads[0])
@@ -77,10 +78,10 @@ fn each_reduction_gets_zeroed_counters_and_its_own_buffer() {
     let rig = Rig::new();
     let kernel = rig.find("reducing");
     let (seen, environments) = mpsc::channel();
-    rig.driver.on_launch(move |launch| {
-        let words = unsafe { &mut *(launch.arguments[0] as *mut [u64; 2]) };
-        seen.send(*words).unwrap();
-        words.fill(u64::MAX);
+    rig.driver.on_launch(move |launch, memory| {
+        let environment = launch.arguments[0] as usize;
+        seen.send(memory.words(environment, 2)).unwrap();
+        memory.write(environment, &[0xff; 16]);
         Ok(())
     });
     let launch =
@@ -146,7 +147,7 @@ fn an_event_covers_earlier_work_and_not_the_kernel_after_it() {
     }
     .unwrap();
     std::thread::scope(|scope| drop(scope.spawn(|| rig.wait_event(event).unwrap())));
-    assert_eq!((&back, rig.driver.state().launches.len()), (b"data", 0));
+    assert_eq!((&back, rig.driver.state().probe.launches.len()), (b"data", 0));
     rig.sync(&mut queue).unwrap();
     rig.wait_event(event).unwrap();
     rig.release_event(event).unwrap();

@@ -1,4 +1,4 @@
-//! The CUDA plugin against the stand-in driver, with real images from clang 19.
+//! The CUDA plugin against the virtual GPU's driver, taken for NVIDIA's, with real images from clang 19.
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "all buffers outlive their queue's sync")]
 
@@ -9,4 +9,3 @@ mod memory;
 mod modules;
 mod programs;
 mod rig;
-mod stand_in;

@@ -1,4 +1,4 @@
-use simrun_cuda_stand_in::GpuModel;
+use simrun_gpu_driver::GpuModel;
 use simrun_plugin_api::*;
 
 use crate::rig::*;

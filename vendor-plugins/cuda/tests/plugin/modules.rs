@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc;
 
-use simrun_cuda_stand_in::compile;
 use simrun_gpu::DeviceEnvironment;
 use simrun_plugin_api::*;
+use simrun_test_support::cuda;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::rig::*;
@@ -16,7 +16,7 @@ fn environment(rig: &Rig, module: ModuleId) -> DeviceEnvironment {
 /// The PTX of `regions.cpp`, with the device runtime linked in.
 fn regions_ptx() -> Vec<u8> {
     let flags = "-xc++ -fno-offload-lto --offload-device-only -S";
-    std::fs::read(compile::nvidia_program("sm_90", flags, SOURCE)).unwrap()
+    std::fs::read(cuda::nvidia_program("sm_90", flags, SOURCE)).unwrap()
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn a_loaded_module_has_its_variables_and_environment() {
         device_number: 2,
         device_count: 5,
         clock_hz: 1_000_000_000,
-        hardware_parallelism: 132 * 64,
+        hardware_parallelism: 8 * 64,
         ..Default::default()
     };
     assert_eq!(environment(&rig, module), expected);
@@ -37,7 +37,7 @@ fn a_loaded_module_has_its_variables_and_environment() {
     let missing = rig.kernel(module, "nothing").unwrap_err();
     assert_eq!(missing, Error::new(ErrorKind::BadImage, "the image has no kernel named nothing"));
     rig.unload(module).unwrap();
-    assert_eq!(rig.driver.state().launches, [], "what was not constructed is not destroyed");
+    assert_eq!(rig.driver.state().probe.launches, [], "what was not constructed is not destroyed");
 }
 
 #[test]
@@ -58,21 +58,30 @@ fn indirect_calls_reach_present_and_future_modules() {
 }
 
 /// The variables whose functions the init or fini kernel finds in its array while `work` runs.
-fn array_during(rig: &Rig, module: ModuleId, phase: &str, work: impl FnOnce()) -> Vec<String> {
+fn array_during(
+    rig: &Rig,
+    (module, code): (ModuleId, &[u8]),
+    phase: &str,
+    work: impl FnOnce(),
+) -> Vec<String> {
     let bounds = ["start", "end"]
         .map(|bound| rig.global(module, &format!("__{phase}_array_{bound}")).unwrap().address);
-    let names: BTreeMap<_, _> = (rig.driver.state().variables())
-        .map(|(name, address)| (address, name.to_owned()))
-        .collect();
+    let (text, prefix) = (String::from_utf8_lossy(code), format!("__{phase}_array_object_"));
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let function_of = |name: &str| {
+        let variable = rig.global(module, name).ok()?;
+        Some((rig.driver.memory().words(variable.address.0, 1)[0], name.to_owned()))
+    };
+    let names: BTreeMap<_, _> =
+        words.filter(|word| word.starts_with(&prefix)).filter_map(function_of).collect();
     let (seen, arrays) = mpsc::channel();
-    rig.driver.on_launch(move |_| unsafe {
-        let [start, end] = bounds.map(|bound| *bound.as_ptr::<*const usize>());
-        let array = std::slice::from_raw_parts(start, end.offset_from_unsigned(start));
-        seen.send(array.to_vec()).unwrap();
+    rig.driver.on_launch(move |_, memory| {
+        let [start, end] = bounds.map(|bound| memory.words(bound.0, 1)[0] as usize);
+        seen.send(memory.words(start, (end - start) / 8)).unwrap();
         Ok(())
     });
     work();
-    let launch = rig.driver.state().launches.pop().unwrap();
+    let launch = rig.driver.state().probe.launches.pop().unwrap();
     assert_eq!(launch.kernel, format!("nvptx$device${phase}"));
     assert_eq!((launch.teams, launch.threads), ([1; 3], [1; 3]));
     arrays.recv().unwrap().iter().map(|function| names[function].clone()).collect()
@@ -83,10 +92,10 @@ fn constructors_and_destructors_are_ordered_by_priority_then_definition() {
     for code in [REGIONS.clone(), regions_ptx()] {
         let rig = Rig::new();
         let module = rig.load(&image(&code)).unwrap();
-        let init = array_during(&rig, module, "init", || rig.construct(module).unwrap());
+        let init = array_during(&rig, (module, &code), "init", || rig.construct(module).unwrap());
         let priorities: Vec<_> = init.iter().map(|name| name.rsplit('_').next().unwrap()).collect();
         assert_eq!(priorities, ["200", "65535"]);
-        let fini = array_during(&rig, module, "fini", || rig.unload(module).unwrap());
+        let fini = array_during(&rig, (module, &code), "fini", || rig.unload(module).unwrap());
         let objects: Vec<_> = fini.iter().map(|name| name.rsplit('_').nth(2).unwrap()).collect();
         assert_eq!(objects, ["zebra", "ant", "early"]);
     }
@@ -104,9 +113,9 @@ fn ptx_kernels_are_sized_by_the_environment_on_the_device() {
 #[test]
 fn images_that_cannot_run_are_refused_by_name() {
     let rig = Rig::new();
-    let rpc = compile::ptx("sm_90", "long __llvm_libc_rpc_client[4], *p = __llvm_libc_rpc_client;");
+    let rpc = cuda::ptx("sm_90", "long __llvm_libc_rpc_client[4], *p = __llvm_libc_rpc_client;");
     let cases: [(&[u8], &str); 5] = [
-        (&compile::cubin("ptxas", "sm_90", &rpc), "through RPC (__llvm_libc_rpc_client)"),
+        (&cuda::cubin("ptxas", "sm_90", &rpc), "through RPC (__llvm_libc_rpc_client)"),
         (rpc.as_bytes(), "through RPC (__llvm_libc_rpc_client)"),
         (&REGIONS[..REGIONS.len() / 2], "the image is not valid ELF"),
         (
@@ -115,7 +124,7 @@ fn images_that_cannot_run_are_refused_by_name() {
         ),
         (
             b".version 8.0\n.target sm_90\n.weak .global .align 8 .what x;",
-            "CUDA_ERROR_INVALID_PTX (from the stand-in): ptxas fatal: syntax error",
+            "CUDA_ERROR_INVALID_PTX (the virtual GPU cannot run this code): PTX line 3: ",
         ),
     ];
     for (code, expected) in cases {

@@ -1,16 +1,17 @@
 use std::ops::Deref;
 use std::sync::LazyLock;
 
-use simrun_cuda_stand_in::{self as stand_in, StandIn, compile};
 use simrun_gpu::ImageSymbols;
+use simrun_gpu_driver::testing::WatchedDriver;
+use simrun_gpu_driver::{GpuModel, LaunchRecord};
 use simrun_plugin_api::*;
 use simrun_plugin_cuda::CudaPlugin;
+use simrun_test_support::{cuda, device_image};
 
 pub const SOURCE: &str = include_str!("../sources/regions.cpp");
 
-pub static REGIONS: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    compile::device_image(compile::nvidia_program("sm_90", "-xc++ -fno-exceptions", SOURCE))
-});
+pub static REGIONS: LazyLock<Vec<u8>> =
+    LazyLock::new(|| device_image(cuda::nvidia_program("sm_90", "-xc++ -fno-exceptions", SOURCE)));
 
 /// The kernel of the region in a function of `regions.cpp`.
 pub fn kernel_name(function: &str) -> String {
@@ -38,9 +39,11 @@ pub fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8).collect()
 }
 
-/// Device 0 on a stand-in. Dropping it checks that no rule was broken and nothing has leaked.
+/// Device 0 on a driver that records its kernels and does not run them.
+///
+/// Dropping it checks that no rule was broken and nothing has leaked.
 pub struct Rig {
-    pub driver: StandIn,
+    pub driver: WatchedDriver,
     pub plugin: CudaPlugin,
     device: Option<Box<dyn Device>>,
 }
@@ -50,9 +53,10 @@ impl Rig {
         Self::with(&[Default::default()])
     }
 
-    pub fn with(gpus: &[stand_in::GpuModel]) -> Self {
-        let driver = StandIn::default();
+    pub fn with(gpus: &[GpuModel]) -> Self {
+        let driver = WatchedDriver::default();
         driver.state().gpus = gpus.to_vec();
+        driver.on_launch(|_, _| Ok(()));
         let plugin = CudaPlugin::with_driver(driver.path());
         let device = Some(plugin.start(0, Requirements::empty()).unwrap());
         Self { driver, plugin, device }
@@ -80,22 +84,22 @@ impl Rig {
         kernel: KernelId,
         arguments: &[u64],
         size: LaunchSize,
-    ) -> Result<stand_in::Launch> {
+    ) -> Result<LaunchRecord> {
         self.queue(|queue| unsafe {
             self.launch(queue, &Launch { kernel, arguments, convention: Default::default(), size })
         })?;
-        Ok(self.driver.state().launches.pop().unwrap())
+        Ok(self.driver.state().probe.launches.pop().unwrap())
     }
 
     /// The driver's functions that some work calls.
     pub fn calls(&self, work: impl FnOnce()) -> Vec<&'static str> {
-        let before = self.driver.state().calls.len();
+        let before = self.driver.state().probe.calls.len();
         work();
-        self.driver.state().calls[before..].to_vec()
+        self.driver.state().probe.calls[before..].to_vec()
     }
 
     pub fn peek(&self, at: DeviceAddr, len: usize) -> Vec<u8> {
-        self.driver.state().read(at.0, len)
+        self.driver.memory().read(at.0, len)
     }
 }
 
@@ -110,7 +114,7 @@ impl Deref for Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         self.device = None;
-        if !std::thread::panicking() && !self.driver.state().shut_down {
+        if !std::thread::panicking() && !self.driver.state().is_shut_down {
             self.driver.assert_clean();
         }
     }

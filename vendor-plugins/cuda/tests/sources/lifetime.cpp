@@ -1,10 +1,11 @@
 // Its first offload comes after its exit handlers are registered, and they still need the GPU.
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #pragma omp begin declare target
 struct Loud {
-  ~Loud() { printf("destroyed\n"); }
+  ~Loud() { printf("destroyed on the %s\n", omp_is_initial_device() ? "host" : "device"); }
 } loud;
 #pragma omp end declare target
 
@@ -18,7 +19,7 @@ static void finish() {
 int main() {
   atexit(finish);
 #pragma omp target enter data map(to : value)
-#pragma omp target teams distribute parallel for
-  for (int i = 0; i < 1000000; i++) printf("%d\n", i);
+#pragma omp target
+  {}
   value = 0;
 }

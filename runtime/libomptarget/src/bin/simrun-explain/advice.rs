@@ -25,6 +25,13 @@ pub fn fix(finding: &Finding, raw: &RawFinding) -> Option<String> {
         Kind::InvalidFree => {
             "free each result of `omp_target_alloc` once, on the device that it came from".into()
         }
+        Kind::MisalignedAccess => {
+            "align the data for its type, or copy it with `memcpy` instead of casting the pointer"
+                .into()
+        }
+        Kind::Deadlock => {
+            "make every thread of the team reach the same barriers, in the same order".into()
+        }
         // The checker knows better what to say of its own, and a crash may have any cause.
         Kind::UninitializedRead | Kind::StaleRead | Kind::Race | Kind::DeviceFault => return None,
     })

@@ -6,15 +6,29 @@ use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace};
 
 use simrun_image::{KERNEL_PREFIX, KernelName};
 
-use crate::advice;
 use crate::symbols::Symbols;
+use crate::{advice, gpu};
 
-/// A path with one of these in it is a header of the system's or of the compiler's.
-const SYSTEM_HEADERS: [&str; 4] = ["/usr/include/", "/include/c++/", "/lib/clang/", "/lib/gcc/"];
+/// A path with one of these in it is a header or a library of the system's or of the compiler's.
+const SYSTEM_SOURCES: [&str; 7] = [
+    "/usr/include/",
+    "/include/c++/",
+    "/lib/clang/",
+    "/lib/gcc/",
+    "/newlib/",
+    "/libgcc/",
+    "/libgfortran/",
+];
+
+/// What follows a function's name in the names of the regions that clang and GCC outline from it.
+const OUTLINED: [&str; 4] =
+    [".omp_outlined", "_$_omp_outlined", "_omp_outlined", gpu::GCC_OUTLINED];
 
 pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
     let mut symbols = Symbols::default();
-    let stack = symbols.stack(&raw.stack);
+    let callers = symbols.stack(&raw.callers);
+    let mut stack = gpu::stack(&raw.source_stack, &callers);
+    stack.extend(symbols.stack(&raw.stack));
     let kernel = stack.iter().find_map(|frame| kernel_name(frame.function.as_deref()?));
     // When kernels run side by side on a device, any of their threads may be the one that reports.
     if let Some((kernel, launched)) = kernel.as_ref().zip(raw.launched.as_ref())
@@ -26,12 +40,16 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
             .map(|(file, name)| SourcePlace { file, line: name.line });
         (raw.callers, raw.pointer_holders) = Default::default();
     }
-    let callers = symbols.stack(&raw.callers);
-    let other_stack = raw.other.as_ref().map(|other| symbols.stack(&other.stack));
+    let callers = if raw.callers.is_empty() { Vec::new() } else { callers };
+    let other_stack = (raw.other.as_ref())
+        .map(|it| [gpu::stack(&it.source_stack, &callers), symbols.stack(&it.stack)].concat());
     let all = || stack.iter().chain(&callers);
     let located = |place: &Option<SourcePlace>| place.as_ref().map(|place| locate(place, all()));
 
-    let construct = located(&raw.construct);
+    // GCC tells nobody which construct is running. It is the line from which the host called libgomp.
+    let gcc_kernel = gpu::gcc_kernel(&raw.source_stack);
+    let caller = || Some(innermost_place(&callers).filter(|_| gcc_kernel.is_some())?.0);
+    let construct = located(&raw.construct).or_else(caller);
     let (place, column) = (innermost_place(&stack))
         .or(construct.clone().map(|place| (place, None)))
         .or(innermost_place(&callers).filter(|_| stack.is_empty()))
@@ -49,7 +67,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         file: place.map(|place| place.file),
         column: column.flatten(),
         device: raw.device,
-        kernel,
+        kernel: kernel.or(gcc_kernel),
         construct,
         variable,
         other,
@@ -66,14 +84,17 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
 /// The innermost line of the user's own source, with its column.
 fn innermost_place(stack: &[SourceFrame]) -> Option<(SourcePlace, Option<u32>)> {
     stack.iter().find_map(|frame| {
-        let is_system = |file: &&String| SYSTEM_HEADERS.iter().any(|part| file.contains(part));
+        let is_system = |file: &&String| SYSTEM_SOURCES.iter().any(|part| file.contains(part));
         let file = frame.file.as_ref().filter(|file| !is_system(file))?.clone();
         Some((SourcePlace { file, line: frame.line? }, frame.column))
     })
 }
 
 /// A construct's file is named as the compiler was given it. The stack may know its whole path.
-fn locate<'a>(place: &SourcePlace, stack: impl Iterator<Item = &'a SourceFrame>) -> SourcePlace {
+pub fn locate<'a>(
+    place: &SourcePlace,
+    stack: impl Iterator<Item = &'a SourceFrame>,
+) -> SourcePlace {
     let given = Path::new(place.file.trim_start_matches("./"));
     let whole = stack.filter_map(|it| it.file.as_ref()).find(|it| Path::new(it).ends_with(given));
     SourcePlace { file: whole.unwrap_or(&place.file).clone(), line: place.line }
@@ -81,7 +102,9 @@ fn locate<'a>(place: &SourcePlace, stack: impl Iterator<Item = &'a SourceFrame>)
 
 /// The symbol of the kernel that a function is, or that it was outlined from.
 fn kernel_name(function: &str) -> Option<String> {
-    let name = function.split('.').next()?.trim_end_matches("_debug__");
+    // PTX allows no dot in a name, so code for NVIDIA has `_$_` or `_` before `omp_outlined`.
+    let name = function.split(['.', '$']).next()?.split("_omp_outlined").next()?;
+    let name = name.trim_end_matches('_').trim_end_matches("_debug");
     name.starts_with(KERNEL_PREFIX).then(|| name.to_owned())
 }
 
@@ -97,7 +120,9 @@ fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
     let rename = |mut frame: SourceFrame| {
         let name = frame.function.as_deref().unwrap_or_default();
         let region = kernel_name(name).and_then(|kernel| describe_kernel(&kernel));
-        let outlined = name.split_once(".omp_outlined").map(|(function, _)| function.to_owned());
+        let outlined = OUTLINED.iter().find_map(|mark| name.split_once(mark));
+        let outlined = outlined
+            .map(|(function, _)| addr2line::demangle_auto(function.into(), None).into_owned());
         let better = region.or(outlined).filter(|name| !name.is_empty());
         frame.is_outlined = better.is_some();
         frame.function = better.or(frame.function);

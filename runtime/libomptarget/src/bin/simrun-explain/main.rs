@@ -5,6 +5,7 @@
 
 mod advice;
 mod finding;
+mod gpu;
 mod padding;
 mod pointer;
 mod render;

@@ -127,6 +127,7 @@ fn describe_frame(frame: &SourceFrame) -> String {
     let function = frame.function.as_deref().unwrap_or("an unnamed function");
     match frame.file.as_ref().zip(frame.line) {
         Some((file, line)) => format!("{}:{line}: {function}", short(file)),
+        None if frame.object.is_empty() => function.into(),
         None => format!("{}: {function}", short(&frame.object)),
     }
 }

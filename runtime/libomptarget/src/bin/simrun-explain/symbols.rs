@@ -10,8 +10,17 @@ use goblin::elf::{Elf, header};
 use simrun_events::findings::{Frame, SourceFrame};
 
 /// The starts of the names of files whose frames would tell the user nothing.
-const MACHINERY: [&str; 7] =
-    ["libomp", "libiomp", "libsimrun_", "simrun-device", "libc.so", "libgcc_s", "ld-linux"];
+const MACHINERY: [&str; 9] = [
+    "libomp",
+    "libiomp",
+    "libgomp",
+    "libcuda.so",
+    "libsimrun_",
+    "simrun-device",
+    "libc.so",
+    "libgcc_s",
+    "ld-linux",
+];
 /// How far to look back for a line, from an instruction that the optimiser has left without one.
 const LOOK_BACK: u64 = 64;
 

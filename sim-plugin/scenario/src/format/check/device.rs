@@ -1,6 +1,6 @@
 //! `[[device]]`.
 
-use crate::config::{DeviceConfig, Feature, MAX_DEVICES, MAX_MEMORY};
+use crate::config::{DeviceConfig, Feature, MAX_DEVICES, MAX_MEMORY, MAX_MULTIPROCESSORS};
 use bytesize::ByteSize;
 
 use super::Result;
@@ -32,6 +32,13 @@ fn device(table: &file::Device) -> Result<DeviceConfig> {
             return Err(Mistake::at(memory, format!("a device has at most {limit:.0} of memory")));
         }
         device.memory = Some(memory.0);
+    }
+    if let Some(count) = &table.multiprocessors {
+        if !(1..=MAX_MULTIPROCESSORS.into()).contains(&count.0) {
+            let cause = format!("a device has from 1 to {MAX_MULTIPROCESSORS} multiprocessors");
+            return Err(Mistake::at(count, cause));
+        }
+        device.multiprocessors = Some(count.0 as u32);
     }
     for (link, own) in [
         (&mut device.to_device, table.to_device.as_ref()),

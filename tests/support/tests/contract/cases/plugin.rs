@@ -52,7 +52,7 @@ fn unified_memory_starts_exactly_where_it_is_offered(subject: &Subject) {
     assert_eq!(started.is_ok(), offered.contains(Capabilities::UNIFIED_MEMORY));
 }
 
-/// The stand-in drivers report what is left.
+/// The GPU plugins' drivers report what is left.
 fn dropping_a_device_releases_all_that_it_holds(subject: &Subject) {
     let pinned = pattern(10_000, 0);
     let (device, module) = subject.loaded();

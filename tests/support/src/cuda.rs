@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-pub use simrun_test_support::{build, cache, device_image};
+use crate::build;
 
 /// Where NVIDIA's tools and header are.
 pub fn cuda_home() -> PathBuf {
@@ -17,10 +17,11 @@ pub fn cuda_home() -> PathBuf {
     home
 }
 
-/// An OpenMP program for an architecture such as `sm_90`, with LLVM's device runtime.
+/// An OpenMP program for an architecture such as `sm_90`, with LLVM's device runtime. With `-g`, its
+/// cubin lists its PTX, which the virtual GPU runs.
 pub fn nvidia_program(architecture: &str, flags: &str, source: &str) -> PathBuf {
     let flags = format!(
-        "-O2 -fopenmp -fopenmp-version=51 --offload-arch={architecture} -foffload-lto \
+        "-g -Xoffload-linker -g -O2 -fopenmp -fopenmp-version=51 --offload-arch={architecture} -foffload-lto \
          --cuda-path={} -Wno-unknown-cuda-version {flags}",
         cuda_home().display()
     );
@@ -34,8 +35,19 @@ pub fn ptx(architecture: &str, source: &str) -> String {
     fs::read_to_string(build("clang-19", &flags, source)).expect("the compiler wrote it")
 }
 
-/// A cubin, made from PTX by `ptxas` (CUDA 13) or `ptxas-12`.
+/// A cubin, made from PTX by `ptxas` (CUDA 13) or `ptxas-12`. It lists that PTX.
 pub fn cubin(assembler: &str, architecture: &str, ptx: &str) -> Vec<u8> {
     let assembler = cuda_home().join("bin").join(assembler).display().to_string();
-    fs::read(build(&assembler, &format!("-arch={architecture}"), ptx)).expect("ptxas wrote it")
+    fs::read(build(&assembler, &format!("-g -arch={architecture}"), ptx)).expect("ptxas wrote it")
+}
+
+/// Panics unless each of these C++ expressions is true of NVIDIA's `cuda.h`, which follows `prelude`.
+pub fn assert_of_header(prelude: &str, facts: &[String]) {
+    let assertions: String = facts.iter().map(|fact| format!("static_assert({fact});\n")).collect();
+    let flags = format!("-xc++ -std=c++17 -c -w -I{}", cuda_home().join("include").display());
+    build(
+        "clang-19",
+        &flags,
+        &format!("{prelude}\n#include <cuda.h>\n#include <stddef.h>\n{assertions}"),
+    );
 }

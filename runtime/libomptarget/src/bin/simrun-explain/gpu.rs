@@ -1,0 +1,34 @@
+//! Stacks from the virtual GPU, which reads their source lines from the kernel's PTX.
+
+use simrun_events::findings::{SourceFrame, SourcePlace};
+
+use crate::finding::locate;
+
+/// What follows a function's name in the name of a region that GCC has outlined from it for NVIDIA.
+pub const GCC_OUTLINED: &str = "$_omp_fn$";
+
+/// The starts of the names of functions in LLVM's and GCC's device runtimes.
+const DEVICE_RUNTIMES: [&str; 5] = ["__kmpc_", "_ZN4ompx", "__llvm_omp_", "gomp_", "GOMP_"];
+
+/// The frames of the user's code, with their names as the source has them. PTX may name a file as the
+/// compiler was given it, and the host's `callers` may know its whole path.
+pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame> {
+    let is_users = |frame: &&SourceFrame| {
+        let name = frame.function.as_deref().unwrap_or_default();
+        !DEVICE_RUNTIMES.iter().any(|start| name.starts_with(start))
+            && !frame.file.as_ref().is_some_and(|file| file.contains("/libgomp/"))
+    };
+    let whole_path = |file| locate(&SourcePlace { file, line: 0 }, callers.iter()).file;
+    let readable = |frame: &SourceFrame| SourceFrame {
+        function: (frame.function.as_ref())
+            .map(|name| addr2line::demangle_auto(name.into(), None).into()),
+        file: frame.file.clone().map(whole_path),
+        ..frame.clone()
+    };
+    frames.iter().filter(is_users).map(readable).collect()
+}
+
+/// The symbol of the kernel that a stack starts in, if GCC compiled it.
+pub fn gcc_kernel(frames: &[SourceFrame]) -> Option<String> {
+    frames.last()?.function.clone().filter(|name| name.contains(GCC_OUTLINED))
+}

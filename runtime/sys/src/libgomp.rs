@@ -1,0 +1,69 @@
+//! Recognises programs that offload through GCC's runtime, libgomp, by the functions that they import.
+
+use crate::loaded;
+
+/// What GCC calls for a target region, and for OpenACC's compute constructs.
+const REGIONS: [&str; 4] =
+    ["GOMP_target_ext", "GOMP_target", "GOACC_parallel_keyed", "GOACC_parallel"];
+/// What the constructor of an executable or library with device code calls.
+const REGISTRATION: [&str; 2] = ["GOMP_offload_register_ver", "GOMP_offload_register"];
+
+/// What one executable or library asks of libgomp.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offloading {
+    /// Whether it has regions that are meant to run on a device.
+    pub has_regions: bool,
+    /// Whether it has code for a device. Without that, libgomp runs its regions on the host.
+    pub has_device_code: bool,
+}
+
+impl Offloading {
+    /// Judges an object by its table of dynamic strings.
+    pub fn of(strings: &[u8]) -> Self {
+        let names = || strings.split(|byte| *byte == 0);
+        let has_any =
+            |wanted: &[&str]| names().any(|it| wanted.iter().any(|name| name.as_bytes() == it));
+        Self { has_regions: has_any(&REGIONS), has_device_code: has_any(&REGISTRATION) }
+    }
+}
+
+/// Whether libgomp has loaded its plugin for NVIDIA GPUs into this process.
+pub fn has_nvptx_plugin() -> bool {
+    let is_plugin =
+        |object: loaded::Object| file_name(&object).starts_with(b"libgomp-plugin-nvptx");
+    loaded::find_map(|object| is_plugin(object).then_some(())).is_some()
+}
+
+/// The loaded objects that have regions for a device, with what they ask of libgomp.
+pub fn objects_with_regions() -> Vec<(loaded::Object, Offloading)> {
+    let mut found = Vec::new();
+    loaded::find_map(|object| {
+        // libgomp has these names because it defines them, and so has LLVM's libomp, for some.
+        let is_runtime =
+            [&b"libgomp"[..], b"libomp"].iter().any(|it| file_name(&object).starts_with(it));
+        let offloading = Offloading::of(dynamic_strings(&object).filter(|_| !is_runtime)?);
+        found.extend(offloading.has_regions.then_some((object, offloading)));
+        None::<()>
+    });
+    found
+}
+
+fn file_name(object: &loaded::Object) -> &'static [u8] {
+    object.name.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+}
+
+fn dynamic_strings(object: &loaded::Object) -> Option<&[u8]> {
+    const STRING_TABLE: usize = 5;
+    const STRING_BYTES: usize = 10;
+    let segment = object.segments.iter().find(|it| it.p_type == libc::PT_DYNAMIC)?;
+    let start = object.base.wrapping_add(segment.p_vaddr as usize);
+    let count = segment.p_memsz as usize / size_of::<[usize; 2]>();
+    // SAFETY: the dynamic section is loaded with its object, and holds pairs of a tag and a value.
+    let entries = unsafe { std::slice::from_raw_parts(start as *const [usize; 2], count) };
+    let value = |wanted| entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
+    // The loader has added the object's base to the address, except in the kernel's own object.
+    let (address, len) = (value(STRING_TABLE)?, value(STRING_BYTES)?);
+    let is_loaded = object.segment_at(address).is_some_and(|it| address + len <= it.end);
+    // SAFETY: the bytes lie in a loaded segment, and nothing changes them.
+    is_loaded.then(|| unsafe { std::slice::from_raw_parts(address as *const u8, len) })
+}

@@ -1,0 +1,26 @@
+//! What Simrun's own runtime can tell this driver, and could not tell NVIDIA's.
+
+use simrun_plugin_api::{Allocation, Reporter};
+use simrun_sys::lock;
+
+use super::Out;
+use crate::cuda::status::INVALID_VALUE;
+
+api! {
+    /// Says, before `cuInit`, that Simrun's runtime is the caller, and where findings go.
+    fn simrunAttach(driver, reporter: Option<Reporter>) {
+        driver.client.is_attached = true;
+        driver.client.reporter = reporter.or(driver.client.reporter)
+    }
+
+    /// Lets the current context's kernels use all of the host's memory.
+    fn simrunReachPageableMemory(driver) {
+        lock(&driver.current_context()?.engine.settings).reaches_host = true
+    }
+
+    /// Allocates at an address that suits the request, so that the caller needs no padding in which
+    /// a stray access could hide. The usual calls free the result.
+    fn simrunAllocate(driver, out: Out<usize>, request: Option<&Allocation>) {
+        out.set(driver.allocate(*request.ok_or(INVALID_VALUE)?)?)?
+    }
+}

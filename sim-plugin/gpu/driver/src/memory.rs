@@ -1,0 +1,301 @@
+//! Allocations, page-locked memory, copies and fills.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use simrun_events::findings::{AddressKind, RawFinding, address};
+use simrun_gpu_engine::{Extent, Place, Usage, View};
+use simrun_plugin_api::{Allocation, MemoryKind};
+use simrun_sys::lock;
+
+use crate::cuda::Outcome;
+use crate::cuda::status::*;
+use crate::driver::{Driver, Handle, MEMORY, State};
+use crate::findings::classify;
+use crate::stream::Work;
+
+/// An upload from pageable memory that is larger than this goes at once if its stream is idle, which
+/// saves keeping a copy of it. NVIDIA's driver does not return before such an upload either.
+const MAX_STAGED_BYTES: usize = 1 << 20;
+
+/// Memory that the host has allocated or registered.
+pub struct Region {
+    /// `None` for the program's own memory, which has been registered.
+    kind: Option<MemoryKind>,
+    pub context: Handle,
+    gpu: usize,
+    len: usize,
+}
+
+/// One end of a copy, which has been checked.
+#[derive(Clone, Copy)]
+pub enum End {
+    /// Memory that the driver knows. It is looked up again when the copy runs.
+    Known(usize),
+    /// The program's own memory.
+    Pageable(usize),
+}
+
+/// A copy or a fill that waits in a stream.
+pub struct Transfer {
+    source: Source,
+    pub to: End,
+    pub len: usize,
+}
+
+enum Source {
+    Memory(End),
+    /// What pageable memory held during the call.
+    Staged(Vec<u8>),
+    /// Four bytes to repeat.
+    Pattern([u8; 4]),
+}
+
+impl State {
+    /// The bytes allocated in a GPU's own memory.
+    pub fn used_memory(&self, gpu: usize) -> usize {
+        self.used_bytes.get(&gpu).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn allocate(&mut self, request: Allocation) -> Outcome<usize> {
+        let Allocation { kind, size: len, align, offset } = request;
+        let context = self.current()?;
+        self.require(len > 0, INVALID_VALUE, "the size is zero")?;
+        let (gpu, is_on_gpu) = (self.contexts[&context].gpu, kind == MemoryKind::Device);
+        let room = match is_on_gpu {
+            true => self.gpus[gpu].memory - self.used_memory(gpu),
+            false => simrun_sys::limits::machine_memory() as usize,
+        };
+        let allocate =
+            || MEMORY.allocate_at(is_on_gpu.then_some(gpu as u32), len, align, offset).ok();
+        let start = (len <= room).then(allocate).flatten().ok_or(OUT_OF_MEMORY)?;
+        *self.used_bytes.entry(gpu).or_default() += if is_on_gpu { len } else { 0 };
+        self.regions.insert(start, Region { kind: Some(kind), context, gpu, len });
+        Ok(start)
+    }
+
+    /// # Safety
+    /// If the memory exists, it must be writable, and stay so until it is released.
+    pub(crate) unsafe fn register(&mut self, start: usize, len: usize) -> Outcome {
+        let context = self.current()?;
+        let last = len.checked_sub(1).and_then(|last| start.checked_add(last));
+        if last.is_some() && self.overlaps_region(start, len) {
+            return Err(HOST_MEMORY_ALREADY_REGISTERED);
+        }
+        let is_host = |at| matches!(classify(at, None), AddressKind::Host);
+        let exists = is_host(start) && last.is_some_and(is_host);
+        self.require(exists, INVALID_VALUE, "the range is not host memory")?;
+        // SAFETY: the caller's promise, and it overlaps nothing that the driver has.
+        unsafe { MEMORY.register_host(start..start + len) };
+        let gpu = self.contexts[&context].gpu;
+        self.regions.insert(start, Region { kind: None, context, gpu, len });
+        Ok(())
+    }
+
+    /// Frees or unregisters memory of one of these kinds. It does not wait for queued work, so that
+    /// work which still needs the memory is found out.
+    pub(crate) fn release(
+        &mut self,
+        start: usize,
+        kinds: &[Option<MemoryKind>],
+        status: u32,
+    ) -> Outcome {
+        self.current_even_if_lost()?;
+        let is_known = self.regions.get(&start).is_some_and(|region| kinds.contains(&region.kind));
+        self.require(is_known, status, "the address does not start a range of this kind")?;
+        self.remove_region(start);
+        Ok(())
+    }
+
+    /// Frees what a context has allocated. What it has registered is there for all contexts.
+    pub(crate) fn free_all(&mut self, context: Handle) {
+        let own = self.regions.iter().filter(|(_, it)| it.context == context && it.kind.is_some());
+        let starts: Vec<_> = own.map(|(start, _)| *start).collect();
+        starts.into_iter().for_each(|start| self.remove_region(start));
+    }
+
+    fn remove_region(&mut self, start: usize) {
+        MEMORY.free(start);
+        if let Some(Region { kind: Some(MemoryKind::Device), gpu, len, .. }) =
+            self.regions.remove(&start)
+        {
+            *self.used_bytes.entry(gpu).or_default() -= len;
+        }
+    }
+
+    fn overlaps_region(&self, at: usize, len: usize) -> bool {
+        let last = self.regions.range(..at.saturating_add(len)).next_back();
+        last.is_some_and(|(start, region)| start + region.len > at)
+    }
+
+    /// The allocation or variable that holds an address.
+    pub(crate) fn extent_at(&mut self, at: usize) -> Outcome<Extent> {
+        let gpu = self.current_context()?.gpu;
+        match MEMORY.locate(at) {
+            Place::Live(extent) if extent.holds(at, 1) => return Ok(extent),
+            // libgomp asks before each copy and free, and gives up on this answer.
+            _ if self.client.is_libgomp => {
+                let raw = address::misuse("a copy or free was given", at, classify(at, Some(gpu)));
+                self.client.report(raw, gpu, true);
+            }
+            _ => {}
+        }
+        Err(NOT_FOUND)
+    }
+
+    /// Refuses a range, with the finding that says what is wrong with it if there is one.
+    fn refuse_range(&mut self, raw: Option<RawFinding>, gpu: usize, breach: &str) -> u32 {
+        match raw.filter(|_| self.client.reporter.is_some()) {
+            Some(raw) => self.client.report(raw, gpu, true),
+            None => _ = self.refuse(INVALID_VALUE, breach),
+        }
+        INVALID_VALUE
+    }
+
+    fn reaches_host(&self, context: Handle) -> bool {
+        lock(&self.contexts[&context].engine.settings).reaches_host
+    }
+
+    /// Requires that a range lies in one object that a context's GPU can reach.
+    pub(crate) fn device_end(&mut self, context: Handle, at: usize, len: usize) -> Outcome<End> {
+        let gpu = self.context(context)?.gpu;
+        match MEMORY.locate(at) {
+            Place::Live(Extent { usage: Usage::Heap | Usage::Code, .. }) => {
+                let breach = "the host cannot copy code, or memory from a kernel's `malloc`";
+                return Err(self.refuse(INVALID_VALUE, breach));
+            }
+            Place::Live(it) if it.holds(at, len) && it.gpu.is_none_or(|it| it as usize == gpu) => {
+                return Ok(End::Known(at));
+            }
+            _ => {}
+        }
+        match classify(at, Some(gpu)) {
+            AddressKind::Host if self.reaches_host(context) => Ok(End::Pageable(at)),
+            place => {
+                let raw = address::bad_device_end(at, len, place);
+                Err(self.refuse_range(raw, gpu, "the range is not in one allocation of this GPU"))
+            }
+        }
+    }
+
+    /// Requires that a range is host memory, and wholly page-locked or not at all.
+    pub(crate) fn host_end(&mut self, context: Handle, at: usize, len: usize) -> Outcome<End> {
+        let gpu = self.context(context)?.gpu;
+        self.require(at >= simrun_sys::PAGE, INVALID_VALUE, "the host's address is null")?;
+        match MEMORY.locate(at) {
+            Place::Live(it @ Extent { gpu: None, .. }) if it.holds(at, len) => Ok(End::Known(at)),
+            Place::Outside if !self.overlaps_region(at, len) => Ok(End::Pageable(at)),
+            Place::Live(Extent { gpu: None, .. }) | Place::Outside => {
+                Err(self.refuse(INVALID_VALUE, "the range crosses an edge of page-locked memory"))
+            }
+            _ if self.reaches_host(context) => self.device_end(context, at, len),
+            _ => {
+                let raw = address::bad_host_end(at, len, classify(at, None));
+                Err(self.refuse_range(Some(raw), gpu, "a device address is given as a host one"))
+            }
+        }
+    }
+
+    /// Takes a range as whichever kind of memory its address says.
+    pub(crate) fn either_end(&mut self, context: Handle, at: usize, len: usize) -> Outcome<End> {
+        match MEMORY.locate(at) {
+            Place::Live(it) if it.holds(at, len) => Ok(End::Known(at)),
+            Place::Outside => self.host_end(context, at, len),
+            _ => self.device_end(context, at, len),
+        }
+    }
+}
+
+impl Driver {
+    /// Queues a copy. If it `waits`, it has finished when this returns.
+    ///
+    /// # Safety
+    /// A pageable source must be readable now, and a pageable destination writable until the stream
+    /// has finished.
+    pub unsafe fn copy(
+        &mut self,
+        stream: Handle,
+        [from, to]: [End; 2],
+        len: usize,
+        waits: bool,
+    ) -> Outcome {
+        let (mut source, mut waits) = (Source::Memory(from), waits);
+        if let (End::Pageable(at), false) = (from, waits) {
+            // The source is read now, so it must have all that earlier copies are to bring to it.
+            self.finish_downloads(at..at + len)?;
+            waits = len > MAX_STAGED_BYTES && self.is_idle(stream);
+            if !waits {
+                // SAFETY: the caller's promise.
+                let bytes =
+                    unsafe { std::slice::from_raw_parts(with_exposed_provenance_mut(at), len) };
+                source = Source::Staged(self.unlocked(|| bytes.to_vec()));
+            }
+        }
+        let point = self.enqueue(stream, Work::Transfer(Transfer { source, to, len }))?;
+        if waits { self.run_until(point) } else { Ok(()) }
+    }
+
+    /// Queues a fill with `count` copies of a pattern of one or four bytes.
+    pub fn fill(&mut self, stream: Handle, at: usize, pattern: &[u8], count: usize) -> Outcome {
+        let (context, stream) = self.stream(stream)?;
+        self.require(
+            at.is_multiple_of(pattern.len()),
+            INVALID_VALUE,
+            "the address is not aligned",
+        )?;
+        let len = count.saturating_mul(pattern.len());
+        let to = self.device_end(context, at, len)?;
+        let source = Source::Pattern(std::array::from_fn(|index| pattern[index % pattern.len()]));
+        self.enqueue(stream, Work::Transfer(Transfer { source, to, len })).map(drop)
+    }
+
+    /// Carries out a copy or fill whose turn has come.
+    pub fn transfer(
+        &mut self,
+        Transfer { source, to, len }: Transfer,
+        gpu: usize,
+        is_in_call: bool,
+    ) -> Outcome {
+        let work = || {
+            let (target, _view) = to.bytes(len)?;
+            // SAFETY: a view keeps its bytes alive, and the program answers for its own.
+            unsafe {
+                match source {
+                    Source::Memory(from) => {
+                        let (bytes, _view) = from.bytes(len)?;
+                        target.copy_from(bytes, len);
+                    }
+                    Source::Staged(bytes) => target.copy_from(bytes.as_ptr(), len),
+                    Source::Pattern(word) if word == [word[0]; 4] => {
+                        target.write_bytes(word[0], len)
+                    }
+                    Source::Pattern(word) => {
+                        (0..len / 4)
+                            .for_each(|index| target.cast::<[u8; 4]>().add(index).write(word));
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.unlocked(work).map_err(|at: usize| {
+            if self.client.reporter.is_none() {
+                return self
+                    .refuse(ILLEGAL_ADDRESS, "memory was released while work on it was queued");
+            }
+            let act = format!("a queued copy or fill of {len} bytes has reached");
+            self.client.report(address::misuse(&act, at, classify(at, Some(gpu))), gpu, is_in_call);
+            ILLEGAL_ADDRESS
+        })
+    }
+}
+
+impl End {
+    /// Where its bytes are, and what keeps them there. Fails with its address if it has been released.
+    fn bytes(self, len: usize) -> Result<(*mut u8, Option<View>), usize> {
+        match self {
+            Self::Known(at) => {
+                MEMORY.view(at, len).map(|view| (view.as_ptr(), Some(view))).ok_or(at)
+            }
+            Self::Pageable(at) => Ok((with_exposed_provenance_mut(at), None)),
+        }
+    }
+}
