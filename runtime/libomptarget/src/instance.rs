@@ -6,8 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use simrun_core::{Runtime, Settings};
 use simrun_events::tally::{self, Count};
+use simrun_sys::allocator::Recycling;
 
 use crate::{dynamic_loader, environment, findings, listener, log, plugins, report};
+
+/// With the system's allocator alone, the benchmark's `mapper_deep_copy` takes almost twice as long
+/// (385 ns against 200 ns) whenever the layout of the heap lets glibc trim it.
+#[global_allocator]
+static ALLOCATOR: Recycling = Recycling::empty();
 
 /// The runtime that this process uses. It is null at first, and again in a forked child.
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(null_mut());

@@ -3,6 +3,7 @@
 //! This code runs inside users' programs, so it has to keep working after a `fork`, during `exit`,
 //! under tight resource limits, and once the program has cleared its environment.
 
+pub mod allocator;
 pub mod environment;
 pub mod fork;
 pub mod gpu;
