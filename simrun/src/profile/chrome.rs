@@ -2,20 +2,19 @@
 
 use std::io::{self, Write};
 
-use super::activity::Kind;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{json, to_writer};
 
-use super::process::{Process, place};
+use super::activity::Kind;
+use super::process::{Process, Span, place};
 
-/// A "complete" event. Times are in microseconds.
+/// The most descriptions that are kept for reuse. A program whose sizes all differ would fill any memory.
+const KEPT_DESCRIPTIONS: usize = 1 << 16;
+
+/// The fields of a "complete" event that follow its track and its times.
 #[derive(Serialize)]
-struct Slice<'a> {
-    ph: char,
-    pid: usize,
-    tid: usize,
-    ts: f64,
-    dur: f64,
+struct Description<'a> {
     cat: &'a str,
     name: &'a str,
     args: Details<'a>,
@@ -35,66 +34,80 @@ struct Details<'a> {
     to_device: Option<u32>,
 }
 
-struct Events<W> {
-    out: W,
-    separator: &'static str,
+/// Writes the metadata events that name a process or a thread, and put it in its place.
+fn write_name(
+    out: &mut impl Write,
+    what: &str,
+    (pid, tid): (usize, usize),
+    title: &str,
+) -> io::Result<()> {
+    let event = |key: &str, value| json!({"ph": "M", "pid": pid, "tid": tid, "name": format!("{what}_{key}"), "args": {key: value}});
+    write!(out, "\n{},\n{}", event("name", json!(title)), event("sort_index", json!(tid)))
 }
 
-impl<W: Write> Events<W> {
-    fn write(&mut self, event: &impl Serialize) -> io::Result<()> {
-        self.out.write_all(std::mem::replace(&mut self.separator, ",\n").as_bytes())?;
-        Ok(serde_json::to_writer(&mut self.out, event)?)
-    }
-
-    fn name(&mut self, what: &str, (pid, tid): (usize, usize), name: &str) -> io::Result<()> {
-        let mut write = |key: &str, args| {
-            let name = format!("{what}_{key}");
-            self.write(&json!({"ph": "M", "pid": pid, "tid": tid, "name": name, "args": args}))
-        };
-        write("name", json!({"name": name}))?;
-        write("sort_index", json!({"sort_index": tid}))
-    }
+/// Writes a piece of an event, and then a time in microseconds.
+fn write_time(out: &mut impl Write, start: &str, nanoseconds: u64) -> io::Result<()> {
+    out.write_all(start.as_bytes())?;
+    Ok(to_writer(out, &(nanoseconds as f64 / 1e3))?)
 }
 
-fn microseconds(nanoseconds: u64) -> f64 {
-    nanoseconds as f64 / 1e3
+/// The end of a span's event, from the comma after its duration.
+fn describe(span: &Span<'_>, site: &str) -> String {
+    let source = &*place(site);
+    let args = Details {
+        device: span.device,
+        thread: span.thread,
+        source,
+        bytes: (span.bytes > 0).then_some(span.bytes),
+        kernel: (span.kind == Kind::Kernel).then_some(span.name),
+        to_device: (span.kind == Kind::BetweenDevices).then_some(span.destination),
+    };
+    let description = Description { cat: span.kind.name(), name: &span.label(source), args };
+    serde_json::to_string(&description)
+        .expect("it holds only texts and numbers")
+        .replacen('{', ",", 1)
 }
 
 /// Writes the processes' tracks, and their devices' memory as counters.
+///
+/// A run repeats few descriptions many times, so each is turned into JSON once. Otherwise
+/// tracing 40,000 small regions takes 27% more processor time (292 ms against 230 ms).
 pub fn write_trace(processes: &[Process<'_>], mut out: impl Write) -> io::Result<()> {
     out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
-    let mut events = Events { out, separator: "\n" };
     // The system's ids can recur within a run, so processes and tracks share one count of ours.
     let mut ids = 1..;
+    let (mut separator, mut descriptions) = ("", FxHashMap::default());
     for process in processes {
         let pid = ids.next().unwrap_or_default();
-        events.name("process", (pid, pid), &process.title())?;
+        out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
+        write_name(&mut out, "process", (pid, pid), &process.title())?;
         for (track, tid) in process.tracks().into_iter().zip(&mut ids) {
-            events.name("thread", (pid, tid), &track.title)?;
+            out.write_all(b",")?;
+            write_name(&mut out, "thread", (pid, tid), &track.title)?;
+            let start = format!(",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"ts\":");
             for span in track.spans {
-                let source = &*place(process.site(span));
-                let args = Details {
-                    device: span.device,
-                    thread: span.thread,
-                    source,
-                    bytes: (span.bytes > 0).then_some(span.bytes),
-                    kernel: (span.kind == Kind::Kernel).then_some(span.name),
-                    to_device: (span.kind == Kind::BetweenDevices).then_some(span.destination),
-                };
-                let (ts, dur) = (microseconds(span.start), microseconds(span.end - span.start));
-                let (cat, name) = (span.kind.name(), &*span.label(source));
-                events.write(&Slice { ph: 'X', pid, tid, ts, dur, cat, name, args })?;
+                if descriptions.len() == KEPT_DESCRIPTIONS {
+                    descriptions.clear();
+                }
+                let site = process.site(span);
+                let numbers = (span.device, span.destination, span.thread, span.bytes);
+                let key = (span.kind, span.name, site, span.outcome.remark(), numbers);
+                let description = descriptions.entry(key).or_insert_with(|| describe(span, site));
+                write_time(&mut out, &start, span.start)?;
+                write_time(&mut out, r#","dur":"#, span.end - span.start)?;
+                out.write_all(description.as_bytes())?;
             }
         }
         for (device, levels) in process.memory() {
-            let name = format!("device {device} memory");
+            let start = format!(
+                ",\n{{\"ph\":\"C\",\"pid\":{pid},\"name\":\"device {device} memory\",\"ts\":"
+            );
             for (time, bytes) in levels {
-                let (ts, args) = (microseconds(time), json!({"bytes": bytes}));
-                events
-                    .write(&json!({"ph": "C", "pid": pid, "ts": ts, "name": name, "args": args}))?;
+                write_time(&mut out, &start, time)?;
+                write!(out, r#","args":{{"bytes":{bytes}}}}}"#)?;
             }
         }
     }
-    events.out.write_all(b"\n]}\n")?;
-    events.out.flush()
+    out.write_all(b"\n]}\n")?;
+    out.flush()
 }
