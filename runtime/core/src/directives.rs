@@ -153,7 +153,7 @@ fn launch(
     match device.work(|_| Work::Kernel(kernel.name(), size), execute) {
         Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),
         Err(failure) => {
-            entered.abandon(&mut stream, construct, matches!(failure, Failure::KernelRan(_)));
+            entered.abandon(device, construct.items, matches!(failure, Failure::KernelRan(_)));
             Err(failure)
         }
     }

@@ -15,6 +15,7 @@ use simrun_sys::sync::{AtomicBool, AtomicU64, Mutex, Once, Ordering, RwLock, ran
 
 use crate::devices::Active;
 use crate::registry::{Registry, Sequence};
+use crate::stream::if_supported;
 use crate::stream::{POINTER_SIZE, Stream};
 use crate::{
     Cause, DeviceEvent, Error, Library, MapFlags, MapItem, Operation, Result, Symbol, SymbolKind,
@@ -380,10 +381,7 @@ impl Modules {
         self.indirect.sort_by_key(|(call, _)| call.host);
         let mut table: Vec<_> = self.indirect.iter().map(|(call, _)| *call).collect();
         table.dedup_by_key(|call| call.host);
-        match device.backend.set_indirect_calls(&table) {
-            Err(error) if error.kind == ErrorKind::Unsupported => Ok(()),
-            outcome => outcome,
-        }
+        if_supported(device.backend.set_indirect_calls(&table)).map(drop)
     }
 }
 

@@ -29,11 +29,11 @@ fn copy_failed(route: Route, len: usize, error: plugin::Error) -> Error {
     operation.failed(error)
 }
 
-/// Turns the answer to an optional operation into none.
-fn if_supported<T>(result: plugin::Result<T>) -> Option<plugin::Result<T>> {
+/// Turns the answer that a device lacks an optional operation into none.
+pub(crate) fn if_supported<T>(result: plugin::Result<T>) -> plugin::Result<Option<T>> {
     match result {
-        Err(error) if error.kind == ErrorKind::Unsupported => None,
-        result => Some(result),
+        Err(error) if error.kind == ErrorKind::Unsupported => Ok(None),
+        result => result.map(Some),
     }
 }
 
@@ -126,7 +126,7 @@ impl<'a> Stream<'a> {
         if rows.count > 1 && rows.width <= rows.from_pitch.min(rows.to_pitch) {
             // SAFETY: see the top of this module.
             let outcome = unsafe { backend.copy_rows(self.queue(), route, rows) };
-            if let Some(outcome) = if_supported(outcome) {
+            if let Some(outcome) = if_supported(outcome).transpose() {
                 return outcome.map_err(|error| (rows.bytes(), error));
             }
         }
@@ -150,7 +150,9 @@ impl<'a> Stream<'a> {
         /// A device with no fill gets this many bytes from the host, and then doubles them by copies.
         const SEED: usize = 256;
         let backend = self.device.backend;
-        if let Some(outcome) = if_supported(backend.fill(self.queue(), address, byte, len)) {
+        if let Some(outcome) =
+            if_supported(backend.fill(self.queue(), address, byte, len)).transpose()
+        {
             return outcome.map_err(|error| Operation::Fill(len).failed(error));
         }
         let mut done = len.min(SEED);
@@ -173,7 +175,7 @@ impl<'a> Stream<'a> {
     #[inline]
     pub(crate) fn record_event(&mut self) -> Result<Option<plugin::Event>> {
         let recorded = if_supported(self.device.backend.record_event(self.queue()));
-        recorded.transpose().map_err(|error| Operation::Sync.failed(error))
+        recorded.map_err(|error| Operation::Sync.failed(error))
     }
 
     #[inline]

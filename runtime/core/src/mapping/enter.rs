@@ -1,6 +1,8 @@
 //! A construct's hold on its mappings, from reserving them until its first copies have been made.
 
-use simrun_plugin_api::{DeviceAddr, HostAddr, MemoryKind};
+use std::sync::Arc;
+
+use simrun_plugin_api::{DeviceAddr, Event, HostAddr, MemoryKind};
 use smallvec::SmallVec;
 
 use super::attach::Attachments;
@@ -12,7 +14,7 @@ use super::transfer::{Direction, Patch, Transfers};
 use super::transit::release_event;
 use crate::devices::Active;
 use crate::stream::{POINTER_SIZE, Stream};
-use crate::{Construct, DeviceEvent, Directive, Error, ItemKind, MapFlags, MapItem, Result};
+use crate::{Construct, DeviceEvent, Directive, ItemKind, MapFlags, MapItem, Result};
 
 /// Where a construct's items are mapped. It is filled in place, since it is large to move.
 #[derive(Default)]
@@ -87,7 +89,10 @@ impl Entered {
             return Ok(());
         }
         if let Err(error) = stream.finish(event) {
-            return Err(self.undo(device, items, is_target, attachments, error));
+            // No event is left to release, since the transit has not been left to one.
+            let (unused, _) = self.undo(device, items, is_target, attachments);
+            device.discard(&unused);
+            return Err(error);
         }
         if has_transit {
             mappings.end_transit(device, self.ticket);
@@ -99,28 +104,25 @@ impl Entered {
         Ok(())
     }
 
-    /// Takes back an entry whose copies failed. All under one lock, so that nobody sees the mappings
-    /// that were never filled.
+    /// Takes back an entry whose copies or whose kernel failed. It does so under one lock, so that nobody
+    /// sees mappings that were never filled. Returns the memory to free, and the event of the transit.
     #[cold]
     fn undo(
-        &mut self,
+        &self,
         device: Active<'_>,
         items: &[MapItem<'_>],
-        is_target: bool,
+        uncounts_kernel: bool,
         attachments: Attachments,
-        error: Error,
-    ) -> Error {
+    ) -> (PerItem<DeviceAddr>, Option<Arc<Event>>) {
         let mappings = &device.slot.mappings;
         let mut table = mappings.table.lock();
         let holders = table.restore(attachments, self.ticket);
-        table.kernels -= u64::from(is_target);
-        mappings.end_transit_in(&mut table, self.ticket);
+        table.kernels -= u64::from(uncounts_kernel);
+        let event = mappings.end_transit_in(&mut table, self.ticket);
         let mut unused = Leaving::undo_entry(device, &mut table, items, self.counted()).unused;
         table.end_unreferenced(device, holders.into_iter(), &mut unused);
-        drop(table);
-        device.discard(&self.private);
-        device.discard(&unused);
-        error
+        unused.extend_from_slice(&self.private);
+        (unused, event)
     }
 
     fn counted(&self) -> Release<'_> {
@@ -143,24 +145,11 @@ impl Entered {
 
     /// Unmaps after a kernel has failed, and copies nothing back.
     #[cold]
-    pub(crate) fn abandon(
-        &self,
-        stream: &mut Stream<'_>,
-        construct: &Construct<'_>,
-        kernel_ran: bool,
-    ) {
-        let device = stream.device;
-        let mappings = &device.slot.mappings;
-        let mut table = mappings.table.lock();
-        table.kernels -= u64::from(!kernel_ran);
-        // Under the same lock, since the failure may have been one of the copies before the kernel.
-        let event = mappings.end_transit_in(&mut table, self.ticket);
-        let unused =
-            Leaving::undo_entry(device, &mut table, construct.items, self.counted()).unused;
-        drop(table);
+    pub(crate) fn abandon(&self, device: Active<'_>, items: &[MapItem<'_>], kernel_ran: bool) {
+        let (unused, event) = self.undo(device, items, !kernel_ran, Attachments::default());
         release_event(device, event);
         // A crashed device would only fail these too, and bury the cause under warnings.
-        for &address in unused.iter().chain(&self.private) {
+        for address in unused {
             let _ = device.free(MemoryKind::Device, address);
         }
     }
@@ -223,7 +212,7 @@ impl Reservation<'_> {
                 } else {
                     mapping.count += 1
                 }
-                if is_heard && !is_new {
+                if !is_new {
                     device.emit(|| DeviceEvent::Counted(mapping.view(&table.texts)));
                 }
             }

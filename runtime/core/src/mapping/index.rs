@@ -25,6 +25,11 @@ impl Span {
     pub(super) fn contains(&self, begin: HostAddr, end: HostAddr) -> bool {
         self.begin <= begin && end <= self.end
     }
+
+    /// Whether it holds all of `len` bytes, at least one, from `begin`.
+    pub(super) fn holds(&self, begin: HostAddr, len: usize) -> bool {
+        self.begin <= begin && len <= self.end.0.saturating_sub(begin.0)
+    }
 }
 
 #[derive(Default)]

@@ -47,9 +47,11 @@ impl<'a> Reservation<'a> {
     /// The mapping that holds all of `len` bytes, at least one, from `begin`.
     #[inline]
     pub(super) fn containing(&self, begin: HostAddr, len: usize) -> Option<Key> {
-        let is_recent =
-            self.recent.begin <= begin && len <= self.recent.end.0.saturating_sub(begin.0);
-        if is_recent { Some(self.recent.key) } else { self.table.containing(begin, len) }
+        if self.recent.holds(begin, len) {
+            Some(self.recent.key)
+        } else {
+            self.table.containing(begin, len)
+        }
     }
 
     /// Gives every item its mapping, with memory but not yet counted.

@@ -89,8 +89,7 @@ impl Table {
     /// The mapping that holds all of `len` bytes, at least one, from `begin`.
     #[inline]
     pub(super) fn containing(&self, begin: HostAddr, len: usize) -> Option<Key> {
-        let span = self.by_begin.floor(begin)?;
-        (len <= span.end.0.saturating_sub(begin.0)).then_some(span.key)
+        self.by_begin.floor(begin).filter(|span| span.holds(begin, len)).map(|span| span.key)
     }
 
     /// The mapping that a pointer refers to: the one that it points into, or else a neighbour whose

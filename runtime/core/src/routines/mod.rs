@@ -10,7 +10,7 @@ use simrun_plugin_api::{Allocation, DeviceAddr, ErrorKind, HostAddr, Interop, Me
 pub use self::copy::Location;
 use crate::devices::{Active, Slot};
 use crate::runtime::mandatory;
-use crate::stream::Stream;
+use crate::stream::{Stream, if_supported};
 use crate::{Cause, Error, Operation, Policy, Result, Runtime, Work};
 
 /// A routine's failure, by what the caller should do about it.
@@ -202,10 +202,7 @@ impl Runtime {
 
 /// Pinning only speeds copies up, so a device without it has nothing to do.
 fn pinning<T>(outcome: simrun_plugin_api::Result<T>, without: T) -> Result<T> {
-    match outcome {
-        Err(error) if error.kind == ErrorKind::Unsupported => Ok(without),
-        outcome => outcome.map_err(|error| Operation::Pin.failed(error)),
-    }
+    Ok(if_supported(outcome).map_err(|error| Operation::Pin.failed(error))?.unwrap_or(without))
 }
 
 // `#pragma omp interop`: a device's foreign handles.
@@ -213,10 +210,9 @@ fn pinning<T>(outcome: simrun_plugin_api::Result<T>, without: T) -> Result<T> {
 impl Runtime {
     /// The device's number, with new handles if it has a foreign runtime.
     pub fn open_interop(&self, device: i64) -> RoutineResult<Option<(u32, Option<Interop>)>> {
-        self.on_device(device, |device| match device.backend.open_interop() {
-            Ok(handles) => Ok((device.number, Some(handles))),
-            Err(error) if error.kind == ErrorKind::Unsupported => Ok((device.number, None)),
-            Err(error) => Err(Operation::Interop.failed(error)),
+        self.on_device(device, |device| {
+            let handles = if_supported(device.backend.open_interop());
+            Ok((device.number, handles.map_err(|error| Operation::Interop.failed(error))?))
         })
     }
 

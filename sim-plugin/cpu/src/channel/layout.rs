@@ -68,11 +68,7 @@ impl Slot<'_> {
         self.head.len.store((first.len() + second.len()) as u32, Ordering::Relaxed);
         let cells = self.head.words.iter().chain(self.overflow_words);
         for (cell, word) in cells.zip(first.iter().chain(second)) {
-            // A launch in a loop repeats its arguments. Skipping the store keeps their cache line
-            // shared.
-            if cell.load(Ordering::Relaxed) != *word {
-                cell.store(*word, Ordering::Relaxed);
-            }
+            cell.store(*word, Ordering::Relaxed);
         }
     }
 

@@ -7,7 +7,8 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use simrun_plugin_api::Allocation;
 use simrun_sys::{Access, PAGE, Protection};
@@ -87,12 +88,14 @@ impl FreeLists {
 
 pub struct Small {
     addresses: Range<usize>,
-    slabs: Slabs,
+    /// In the order of their addresses.
+    slabs: Box<[OnceLock<Box<Slab>>]>,
 }
 
 impl Small {
     pub fn new(addresses: Range<usize>) -> Self {
-        Self { slabs: Slabs::new(addresses.len() / SLAB_BYTES), addresses }
+        let slabs = (0..addresses.len() / SLAB_BYTES).map(|_| OnceLock::new()).collect();
+        Self { slabs, addresses }
     }
 
     #[inline]
@@ -104,7 +107,7 @@ impl Small {
     #[inline(always)]
     pub fn slot_at(&self, address: usize) -> Option<Slot<'_>> {
         let index = address.wrapping_sub(self.addresses.start) / SLAB_BYTES;
-        self.slabs.get(index)?.slot_at(address)
+        self.slabs.get(index)?.get()?.slot_at(address)
     }
 
     /// Returns `None` if the request is too large, or no slot can be had.
@@ -166,7 +169,7 @@ impl Small {
             // SAFETY: the slab is new.
             unsafe { space.protect(Protection::of(start..start + SLAB_BYTES, Access::Full)) }
                 .ok()?;
-            self.slabs.set(*slabs_used, Slab::new(start, list.class));
+            self.slabs[*slabs_used].get_or_init(|| Box::new(Slab::new(start, list.class)));
             *slabs_used += 1;
             (list.fresh, list.guarded_end) = (start..start + SLAB_BYTES / stride * stride, start);
         }
@@ -245,41 +248,6 @@ pub struct Class {
 impl Class {
     pub fn is_guarded(&self) -> bool {
         self.stride > self.room
-    }
-}
-
-/// The slabs of a heap, in the order of their addresses. The table starts out as untouched zeros,
-/// because initialising it would show in the start-up time of a short program.
-pub struct Slabs(Box<[AtomicPtr<Slab>]>);
-
-impl Slabs {
-    pub fn new(count: usize) -> Self {
-        // SAFETY: all zeros is a null pointer.
-        Self(unsafe { Box::new_zeroed_slice(count).assume_init() })
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> Option<&Slab> {
-        // SAFETY: a slab stays until `self` is dropped.
-        unsafe { self.0.get(index)?.load(Ordering::Acquire).as_ref() }
-    }
-
-    /// Stores a slab at an index that has none yet.
-    pub fn set(&self, index: usize, slab: Slab) {
-        self.0[index].store(Box::into_raw(Box::new(slab)), Ordering::Release);
-    }
-}
-
-impl Drop for Slabs {
-    fn drop(&mut self) {
-        for slab in self.0.iter_mut().map(|place| *place.get_mut()).filter(|it| !it.is_null()) {
-            // SAFETY: `set` gave up this box.
-            drop(unsafe { Box::from_raw(slab) });
-        }
     }
 }
 
