@@ -23,7 +23,7 @@ impl Table {
     /// may now be unreferenced.
     pub(super) fn restore(&mut self, attachments: Attachments, seen: Ticket) -> Vec<Handle> {
         for (key, pointer, value) in attachments.replaced.into_iter().rev() {
-            let Some(holder) = self.entries.resolve(Handle { key, seen }) else { continue };
+            let Some(holder) = (Handle { key, seen }).resolve(&mut self.entries) else { continue };
             let Pointers { attached, is_in_doubt, .. } =
                 &mut **holder.pointers.get_or_insert_default();
             *is_in_doubt = true;
@@ -34,7 +34,7 @@ impl Table {
         }
         let mut released = Vec::new();
         for (holder, key) in attachments.ties {
-            if let Some(target) = self.entries.resolve(Handle { key, seen }) {
+            if let Some(target) = (Handle { key, seen }).resolve(&mut self.entries) {
                 target.pointers.get_or_insert_default().holders.retain(|it| *it != holder);
                 self.release_holders(&[holder], &mut released);
             }
@@ -92,11 +92,12 @@ impl Reservation<'_> {
 
     /// Ties a holder that no clause keeps mapped to the life of its target.
     fn keep_alive(&mut self, holder: Key, target: Key, attachments: &mut Attachments) {
-        let Mapping { owner, count, holds, .. } = self.table.entries[holder];
+        let Mapping { owner, count, holds, created, .. } = self.table.entries[holder];
         if owner != Owner::Runtime || count > 0 || holds > 0 || holder == target {
             return;
         }
-        let handle = self.table.entries.handle(holder);
+        // With the visit that made it, all handles to one holder are equal.
+        let handle = Handle { key: holder, seen: created };
         let holders = &mut self.table.entries[target].pointers.get_or_insert_default().holders;
         if !holders.contains(&handle) {
             holders.push(handle);

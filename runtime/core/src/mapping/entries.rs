@@ -1,11 +1,12 @@
-//! Mappings, and the places that they are kept in.
+//! A mapping, and how it is referred to.
 
 use std::collections::BTreeMap;
-use std::ops::{Index, IndexMut, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use simrun_plugin_api::{DeviceAddr, HostAddr};
+use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::registry::Sequence;
@@ -16,10 +17,7 @@ use crate::{MappingView, Site, VariableName};
 pub(super) type Ticket = u64;
 
 /// A mapping's place. It is reused once the mapping is gone.
-pub(super) type Key = u32;
-
-/// In `Mapping::created`: later than any visit.
-const VACANT: Ticket = Ticket::MAX;
+pub(super) type Key = usize;
 
 /// A mapping, remembered across a release of the lock. Its successor in that place is made after
 /// the visit that saw it.
@@ -27,6 +25,14 @@ const VACANT: Ticket = Ticket::MAX;
 pub(super) struct Handle {
     pub(super) key: Key,
     pub(super) seen: Ticket,
+}
+
+impl Handle {
+    /// The mapping, unless it has been removed since.
+    #[inline(always)]
+    pub(super) fn resolve(self, entries: &mut Slab<Mapping>) -> Option<&mut Mapping> {
+        entries.get_mut(self.key).filter(|mapping| mapping.created <= self.seen)
+    }
 }
 
 /// Who provides a mapping's device memory. Only the runtime's own are counted and freed.
@@ -67,13 +73,13 @@ pub(super) struct Mapping {
 
 impl Mapping {
     #[inline(always)]
-    pub(super) fn new(begin: HostAddr, end: HostAddr, owner: Owner, created: Ticket) -> Self {
+    pub(super) fn new(begin: HostAddr, end: HostAddr, created: Ticket) -> Self {
         Self {
             begin,
             end,
             base: begin,
             device: DeviceAddr::NULL,
-            owner,
+            owner: Owner::Runtime,
             count: 0,
             holds: 0,
             dependents: 0,
@@ -139,78 +145,10 @@ impl Mapping {
     }
 }
 
-/// A slab whose values are made and dropped in place. Moving them cost more than all else that a
-/// new mapping needs.
-#[derive(Default)]
-pub(super) struct Entries {
-    places: Vec<Mapping>,
-    /// The place that was vacated last is taken first.
-    vacant: Vec<Key>,
-}
-
-impl Entries {
-    #[inline(always)]
-    pub(super) fn add(&mut self, mapping: impl FnOnce() -> Mapping) -> Key {
-        let key = self.vacant.pop().unwrap_or_else(|| self.grow());
-        let place = &mut self[key];
-        // A vacant place owns nothing.
-        std::mem::forget(std::mem::replace(place, mapping()));
-        key
-    }
-
-    #[inline(never)]
-    fn grow(&mut self) -> Key {
-        let key = Key::try_from(self.places.len()).expect("memory runs out before keys do");
-        self.places.push(Mapping::new(HostAddr::NULL, HostAddr::NULL, Owner::Runtime, VACANT));
-        key
-    }
-
-    #[inline(always)]
-    pub(super) fn vacate(&mut self, key: Key) {
-        let mapping = &mut self[key];
-        (mapping.created, mapping.pointers) = (VACANT, None);
-        self.vacant.push(key);
-    }
-
-    pub(super) fn contains(&self, key: Key) -> bool {
-        self[key].created != VACANT
-    }
-
-    /// A handle that equals every other that this returns for the mapping.
-    pub(super) fn handle(&self, key: Key) -> Handle {
-        Handle { key, seen: self[key].created }
-    }
-
-    /// The mapping, unless it has been removed since.
-    #[inline(always)]
-    pub(super) fn resolve(&mut self, Handle { key, seen }: Handle) -> Option<&mut Mapping> {
-        Some(&mut self[key]).filter(|mapping| mapping.created <= seen)
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Mapping> {
-        self.places.iter().filter(|mapping| mapping.created != VACANT)
-    }
-}
-
-impl Index<Key> for Entries {
-    type Output = Mapping;
-
-    #[inline]
-    fn index(&self, key: Key) -> &Mapping {
-        &self.places[key as usize]
-    }
-}
-
-impl IndexMut<Key> for Entries {
-    #[inline]
-    fn index_mut(&mut self, key: Key) -> &mut Mapping {
-        &mut self.places[key as usize]
-    }
-}
-
 // The device's value of each attached pointer in one mapping.
 
 /// Mappers and loops attach in ascending order, which costs only a push. No pointer is in both parts.
+/// With a `BTreeMap` alone, the benchmark's `mapper_deep_copy` takes 23% longer (247 ns against 201 ns).
 #[derive(Default)]
 pub(super) struct Attached {
     ascending: Vec<(HostAddr, DeviceAddr)>,

@@ -153,7 +153,7 @@ impl<'a, 'b> Leaving<'a, 'b> {
         handle: Handle,
         may_delete: bool,
     ) {
-        let Some(mapping) = table.entries.resolve(handle) else { return };
+        let Some(mapping) = handle.resolve(&mut table.entries) else { return };
         let (ticket, hold) = (self.ticket, item.has(MapFlags::HOLD));
         let is_first = std::mem::replace(&mut mapping.counted[usize::from(hold)], ticket) != ticket;
         let (is_lowered, count, holds, dependents) = match (mapping.owner, hold) {
@@ -177,7 +177,7 @@ impl<'a, 'b> Leaving<'a, 'b> {
     #[cold]
     fn raise(&self, table: &mut Table) {
         for &Named { key, count, holds, dependents, .. } in &self.named {
-            if let Some(mapping) = table.entries.resolve(Handle { key, seen: self.ticket }) {
+            if let Some(mapping) = (Handle { key, seen: self.ticket }).resolve(&mut table.entries) {
                 mapping.count += count;
                 mapping.holds += holds;
                 mapping.dependents += dependents;
@@ -238,7 +238,7 @@ impl Table {
     ) {
         let mut holders = Vec::new();
         while let Some(handle) = holders.pop().or_else(|| candidates.next()) {
-            if self.entries.resolve(handle).is_some_and(|mapping| mapping.is_unreferenced())
+            if handle.resolve(&mut self.entries).is_some_and(|mapping| mapping.is_unreferenced())
                 && (self.transits.is_empty() || !self.is_in_transit(handle.key))
             {
                 let memory = self.end(device, handle.key, &mut holders);
@@ -272,7 +272,7 @@ impl Table {
     /// Lets go of holders, and adds those that still exist to `released`.
     pub(super) fn release_holders(&mut self, holders: &[Handle], released: &mut Vec<Handle>) {
         for &handle in holders {
-            if let Some(holder) = self.entries.resolve(handle) {
+            if let Some(holder) = handle.resolve(&mut self.entries) {
                 holder.dependents = holder.dependents.saturating_sub(1);
                 released.push(handle);
             }

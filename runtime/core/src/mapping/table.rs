@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use simrun_plugin_api::{DeviceAddr, Event, HostAddr, MemoryKind};
+use slab::Slab;
 use smallvec::SmallVec;
 
-use super::entries::{Entries, Key, Mapping, Owner, Texts, Ticket};
+use super::entries::{Key, Mapping, Owner, Texts, Ticket};
 use super::index::{Index, Span};
 use crate::MappingView;
 
@@ -16,7 +17,7 @@ pub(super) type PerItem<T> = SmallVec<[T; 12]>;
 
 #[derive(Default)]
 pub(super) struct Table {
-    pub(super) entries: Entries,
+    pub(super) entries: Slab<Mapping>,
     by_begin: Index,
     pub(super) texts: Texts,
     last_ticket: Ticket,
@@ -48,8 +49,7 @@ impl Table {
         end: HostAddr,
         complete: impl FnOnce(Mapping) -> Mapping,
     ) -> Key {
-        let now = self.last_ticket;
-        let key = self.entries.add(|| complete(Mapping::new(begin, end, Owner::Runtime, now)));
+        let key = self.entries.insert(complete(Mapping::new(begin, end, self.last_ticket)));
         self.by_begin.insert(Span { begin, end, key });
         key
     }
@@ -57,9 +57,8 @@ impl Table {
     /// Removes a mapping, and returns its memory.
     #[inline(always)]
     pub(super) fn remove(&mut self, key: Key) -> DeviceAddr {
-        let Mapping { begin, device, .. } = self.entries[key];
+        let Mapping { begin, device, .. } = self.entries.remove(key);
         self.by_begin.remove(begin);
-        self.entries.vacate(key);
         device
     }
 
@@ -112,7 +111,7 @@ impl Table {
     pub(super) fn bytes_in_use(&self) -> usize {
         let allocated =
             |mapping: &&Mapping| mapping.owner == Owner::Runtime && !mapping.device.is_null();
-        let mapped = self.entries.iter().filter(allocated);
+        let mapped = self.entries.iter().map(|(_, mapping)| mapping).filter(allocated);
         let buffers = self.buffers.values().filter(|(kind, _)| *kind == MemoryKind::Device);
         mapped.map(Mapping::len).chain(buffers.map(|(_, len)| *len)).sum()
     }
@@ -124,7 +123,7 @@ impl Table {
 
     /// What the device may hold that the host does not.
     pub(super) fn data_on_device_alone(&self) -> Option<&'static str> {
-        if self.entries.iter().any(|mapping| !matches!(mapping.owner, Owner::Image(_))) {
+        if self.entries.iter().any(|(_, mapping)| !matches!(mapping.owner, Owner::Image(_))) {
             Some("data is mapped on this device")
         } else if self.has_lost_results {
             Some("another thread's results were still on this device")
