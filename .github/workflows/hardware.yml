@@ -36,8 +36,8 @@ jobs:
           NVIDIA_ARCH: ${{ vars.NVIDIA_ARCH || 'sm_90' }}
           AMD_ARCH: ${{ vars.AMD_ARCH || 'gfx90a' }}
         run: |
-          cargo run -p simrun-bundle -- build "$NVIDIA_ARCH" --output nvidia.tar.gz
-          cargo run -p simrun-bundle -- build "$AMD_ARCH" --output amd.tar.gz
+          cargo run --release -p simrun-bundle -- build "$NVIDIA_ARCH" --output nvidia.tar.gz
+          cargo run --release -p simrun-bundle -- build "$AMD_ARCH" --output amd.tar.gz
       - uses: actions/upload-artifact@v4
         with:
           name: bundles

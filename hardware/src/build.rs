@@ -23,7 +23,7 @@ pub struct Options {
     /// The archive to write, which unpacks to a folder named bundle.
     #[arg(short, long, default_value = "bundle.tar.gz")]
     output: PathBuf,
-    /// Take the runtime and the plugin from this folder, instead of building them.
+    /// Take the runtime and the plugin from this folder, instead of those built with this command.
     #[arg(long, value_name = "DIR")]
     runtime: Option<PathBuf>,
     /// Include only these programs and benchmarks.
@@ -46,9 +46,11 @@ pub fn build(options: &Options) -> Result<()> {
         list.retain(|name, _| options.only.is_empty() || options.only.contains(name));
     }
 
+    let own = (!cfg!(debug_assertions)).then_some(Path::new(simrun::BUILT_RUNTIME));
+    let runtime = (options.runtime.as_deref().or(own))
+        .context("a debug runtime says nothing about speed: add --release to cargo's options")?;
     let staging = tempfile::tempdir()?;
     let bundle = staging.path().join("bundle");
-    let runtime = options.runtime.clone().map_or_else(|| build_runtime(vendor), Ok)?;
     for file in ["libomptarget.so", &vendor.plugin_file()] {
         copy(&runtime.join(file), &bundle.join("runtime").join(file))?;
     }
@@ -114,22 +116,6 @@ fn needs_unified_memory(source: &Path) -> Result<bool> {
             .try_fold(false, |so_far, file| Ok(so_far || needs_unified_memory(file)?));
     }
     Ok(fs::read_to_string(source)?.contains("omp requires unified_shared_memory"))
-}
-
-/// Builds the release runtime, and returns its folder.
-fn build_runtime(vendor: Vendor) -> Result<PathBuf> {
-    let cargo = || {
-        let mut command = Command::new(env!("CARGO"));
-        command.current_dir(CHECKOUT);
-        command
-    };
-    eprintln!("compiling the runtime");
-    let plugin = format!("simrun-plugin-{}", vendor.plugin());
-    succeed(cargo().args(["build", "--release", "-p", "simrun-libomptarget", "-p", &plugin]))?;
-    let metadata = succeed(cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
-    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
-    let target = metadata["target_directory"].as_str().context("cargo names no target folder")?;
-    Ok(Path::new(target).join("release"))
 }
 
 fn copy(from: &Path, to: &Path) -> Result<()> {

@@ -30,6 +30,9 @@ pub use crate::process::{Capture, Ending, Finished};
 pub use crate::run::{Obstacle, Outcome, Run, Verdict};
 use crate::toolchain::Language;
 
+/// The folder in the build tree where `build.rs` has left the runtime's files.
+pub const BUILT_RUNTIME: &str = env!("OUT_DIR");
+
 /// The exit status for bad input, or a machine that lacks something. 1 is for a verdict.
 const BAD_INPUT: u8 = 2;
 
