@@ -2,10 +2,11 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Context, Result};
+use procfs::process::Process;
 
 use crate::runtimes::{Bench, OURS, Runtime, duration, print_head};
 
@@ -26,31 +27,33 @@ pub fn print(bench: &Bench) -> Result<()> {
     })?;
     let megabytes = |kib: f64| format!("{:.1} MB", kib * 1024.0 / 1e6);
     bench.compare("memory", megabytes, |runtime| {
-        while_waiting(bench, runtime, |tasks| total(tasks, peak_kib)).map(Some)
+        while_waiting(bench, runtime, peak_kib).map(Some)
     })?;
 
     let idle = while_waiting(bench, OURS[0], |processes| {
         thread::sleep(SETTLE);
-        let before = total(processes, nanoseconds_on_cpu)?;
+        let before = nanoseconds_on_cpu(processes)?;
         thread::sleep(Duration::from_secs(1));
-        Ok(total(processes, nanoseconds_on_cpu)? - before)
+        Ok(nanoseconds_on_cpu(processes)? - before)
     })?;
     println!("\nIn one idle second, the program and its device use {} of CPU.", duration(idle));
     Ok(())
 }
 
-/// Runs the program past its kernel, and shows `inspect` the ids of it and all its descendants.
+/// Runs the program past its kernel, and shows `inspect` it and all its descendants.
 fn while_waiting(
     bench: &Bench,
     runtime: Runtime,
-    inspect: impl Fn(&[String]) -> Result<f64>,
+    inspect: impl Fn(&[Process]) -> Result<f64>,
 ) -> Result<f64> {
     let mut child = bench.command(runtime, 4, PROGRAM).arg("wait").stdin(Stdio::piped()).spawn()?;
     BufReader::new(child.stdout.as_mut().context("no pipe")?).read_line(&mut String::new())?;
-    let (mut processes, mut next) = (vec![child.id().to_string()], 0);
-    while let Some(process) = processes.get(next).cloned() {
-        for children in of_each_thread(&process, "children")? {
-            processes.extend(children.split_whitespace().map(str::to_owned));
+    let (mut processes, mut next) = (vec![Process::new(child.id() as i32)?], 0);
+    while let Some(process) = processes.get(next) {
+        for thread in process.tasks()? {
+            for id in thread?.children()? {
+                processes.push(Process::new(id as i32)?);
+            }
         }
         next += 1;
     }
@@ -59,24 +62,16 @@ fn while_waiting(
     figure
 }
 
-fn of_each_thread(process: &str, file: &str) -> Result<Vec<String>> {
-    let threads = fs::read_dir(format!("/proc/{process}/task"))?;
-    threads.map(|thread| Ok(fs::read_to_string(thread?.path().join(file))?)).collect()
+fn peak_kib(processes: &[Process]) -> Result<f64> {
+    processes.iter().map(|it| Ok(it.status()?.vmhwm.context("no peak memory")? as f64)).sum()
 }
 
-fn total(processes: &[String], figure: fn(&str) -> Result<f64>) -> Result<f64> {
-    processes.iter().map(|process| figure(process)).sum()
-}
-
-fn first_number(text: &str) -> Result<f64> {
-    Ok(text.split_whitespace().next().context("no figure")?.parse()?)
-}
-
-fn peak_kib(process: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    first_number(status.split_once("VmHWM:").context("no peak memory")?.1)
-}
-
-fn nanoseconds_on_cpu(process: &str) -> Result<f64> {
-    of_each_thread(process, "schedstat")?.iter().map(|text| first_number(text)).sum()
+fn nanoseconds_on_cpu(processes: &[Process]) -> Result<f64> {
+    let mut sum = 0;
+    for process in processes {
+        for thread in process.tasks()? {
+            sum += thread?.schedstat()?.sum_exec_runtime;
+        }
+    }
+    Ok(sum as f64)
 }
