@@ -4,7 +4,8 @@
 //! its name. A fallible one takes a [`TextSink`] last and returns a [`Status`]; it writes its result
 //! only on success, and its cause only on failure. New optional functions go at the end of
 //! [`Table`]; any other change raises [`VERSION`]. `include/simrun_plugin.h` declares the same for
-//! C, and a test fails until it follows a change.
+//! C, and a test fails until it follows a change. The header is not generated: cbindgen would make
+//! [`Route`] a union, and existing plugins write `route->from`.
 
 pub mod export;
 #[cfg(test)]
