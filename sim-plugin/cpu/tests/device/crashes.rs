@@ -1,7 +1,6 @@
 use std::os::unix::process::ExitStatusExt;
 
 use simrun_plugin_api::ErrorKind::{KernelFault, Lost};
-use simrun_plugin_sim::executor::crash;
 use simrun_sys::{Access, Mapping};
 
 use crate::rig::*;
