@@ -4,6 +4,7 @@
 
 mod budget;
 pub mod map_arguments;
+pub mod ptx;
 pub mod register_image;
 pub mod scenario;
 

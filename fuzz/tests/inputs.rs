@@ -42,3 +42,11 @@ fn map_arguments_are_handled() {
 fn scenarios_and_recordings_are_handled() {
     regressions("scenario").chain(scenario::seeds()).for_each(|input| scenario::run(&input));
 }
+
+/// Only the last seed has a loop, which keeps it from being run.
+#[test]
+fn ptx_seeds_run_and_past_modules_are_handled() {
+    let ran: Vec<_> = ptx::seeds().iter().map(|seed| ptx::kernels_run(seed)).collect();
+    assert_eq!(ran, [1, 1, 1, 1, 1, 0]);
+    regressions("ptx").for_each(|input| ptx::run(&input));
+}

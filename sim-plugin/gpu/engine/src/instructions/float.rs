@@ -11,6 +11,12 @@ use simrun_ptx::{Kind, Operand, Type};
 use super::{B32, F32, F64, PRED, Result, Translator, unsupported_type};
 use crate::lanes::{Slot, Value};
 
+/// The instructions that this file has.
+pub(super) const NAMES: [&str; 20] = [
+    "add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "abs", "neg", "copysign", "min",
+    "max", "testp", "rsqrt", "sin", "cos", "tanh", "lg2", "ex2",
+];
+
 /// Runs some code with `$T` as the processor's type for `.f32` or `.f64`.
 macro_rules! by_precision {
     ($of:expr, |$T:ident| $code:expr) => {

@@ -57,6 +57,7 @@ impl Translator<'_> {
     pub(super) fn integer(&mut self) -> Result {
         let of = self.take_type()?;
         match self.name {
+            _ if super::is_float(of) => self.unknown(),
             "and" | "or" | "xor" => {
                 let (d, [a, b]) = self.typed(of, [of; 2])?;
                 self.logic(self.name, of, d, a, b)

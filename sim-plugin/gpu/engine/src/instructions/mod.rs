@@ -156,7 +156,9 @@ impl<'a> Translator<'a> {
             "setp" | "set" => self.compare()?,
             "selp" | "slct" => self.select()?,
             "library" if self.program.is_library(self.module_index) => self.library()?,
-            _ if self.modifiers.last().is_some_and(is_float) => self.float()?,
+            name if float::NAMES.contains(&name) && self.modifiers.last().is_some_and(is_float) => {
+                self.float()?
+            }
             _ => self.integer()?,
         }
         self.finish()

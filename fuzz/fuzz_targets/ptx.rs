@@ -1,0 +1,5 @@
+//! See `simrun_fuzz::ptx`.
+
+#![cfg_attr(fuzzing, no_main)]
+
+simrun_fuzz::main!(ptx);
