@@ -143,15 +143,23 @@ fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) 
     Ok(command)
 }
 
-fn gfortran_command(path: &Path, request: &Request, _runtime: &Runtime) -> Command {
+fn gfortran_command(path: &Path, request: &Request, runtime: &Runtime) -> Command {
     let mut command = Command::new(path);
     // GCC cannot offload OpenMP and OpenACC in one program.
     command.args((!request.arguments.has("-fopenacc")).then_some("-fopenmp"));
     command.arg(format!("-foffload={GCC_TARGET}"));
     command.arg(format!("-foffload-options={GCC_TARGET}={GCC_DEVICE_FLAGS}"));
     command.args((!request.arguments.chooses_debug_level()).then_some("-g1"));
-    // GCC 12's table of kernels is not position-independent, which the linker warns about.
-    command.args((request.links() && !request.arguments.has("-shared")).then_some("-no-pie"));
+    if request.links() {
+        // GCC 12's table of kernels is not position-independent, which the linker warns about.
+        command.args((!request.arguments.has("-shared")).then_some("-no-pie"));
+        let drivers = runtime.driver_folder();
+        command.arg("-L").arg(runtime.folder()).args(super::runpath_to(&drivers, runtime));
+        if !runtime.is_exposed() {
+            // libgomp opens the driver by name, and gets the one that is loaded already.
+            command.arg("-L").arg(drivers).args(super::always_needed("libcuda.so.1"));
+        }
+    }
     command.args(&request.options);
     command
 }

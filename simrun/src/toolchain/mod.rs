@@ -150,22 +150,19 @@ impl Compiler {
     ///
     /// A folder that another user could fill one day stays out of the `RUNPATH`.
     fn runpath_flags(&self, runtime: &Runtime) -> Vec<OsString> {
-        let flags = |option: &str, folder: &Path| {
-            vec!["-Xlinker".into(), option.into(), "-Xlinker".into(), folder.into()]
-        };
-        // Without the folder, the program must fail to start rather than find LLVM's libomptarget.
-        let ours = match runtime.is_exposed() {
-            true => always_needed(EXEC_ONLY),
-            false => flags("-rpath", runtime.folder()),
-        };
         let libomp = match cache::is_exposed(&self.support) {
             true => self.libomp().canonicalize().ok().and_then(|it| Some(it.parent()?.to_owned())),
             false => Some(self.support.clone()),
         };
-        let libomp = libomp.map(|folder| flags("-rpath", &folder)).unwrap_or_default();
+        let libomp = libomp.map(|folder| linker_path("-rpath", &folder)).unwrap_or_default();
         // The linker looks for what other libraries need. One with a sysroot, such as conda's,
         // does not follow their RUNPATH.
-        [ours, libomp, flags("-rpath-link", runtime.folder())].concat()
+        [
+            runpath_to(runtime.folder(), runtime),
+            libomp,
+            linker_path("-rpath-link", runtime.folder()),
+        ]
+        .concat()
     }
 
     fn header(&self) -> PathBuf {
@@ -199,6 +196,19 @@ pub fn wrapper_script(before: &[OsString], after: &[OsString]) -> Result<Vec<u8>
 /// An option with a path as its value, in one word.
 fn joined(option: &str, path: &Path) -> OsString {
     [option.as_ref(), path.as_os_str()].into_iter().collect()
+}
+
+/// The flags that let a program find a folder of the runtime when it is started directly. If that is
+/// not safe, it must fail to start rather than find LLVM's libomptarget or NVIDIA's driver.
+fn runpath_to(folder: &Path, runtime: &Runtime) -> Vec<OsString> {
+    match runtime.is_exposed() {
+        true => always_needed(EXEC_ONLY),
+        false => linker_path("-rpath", folder),
+    }
+}
+
+fn linker_path(option: &str, folder: &Path) -> Vec<OsString> {
+    vec!["-Xlinker".into(), option.into(), "-Xlinker".into(), folder.into()]
 }
 
 /// The flags that make a program load a library of the runtime folder, whether it calls it or not.
