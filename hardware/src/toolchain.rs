@@ -32,11 +32,10 @@ impl Toolchain {
             ensure!(found, "{} has no ptxas: run scripts/setup-cuda", tools.display());
             path.insert(0, std::path::absolute(tools)?);
         }
-        // With `-g` a cubin lists its PTX, so that a bundle can be tried on the virtual GPU first.
-        let own = if vendor == Vendor::Amd { "-DHSA" } else { "-g -Xoffload-linker -g" };
+        let define = if vendor == Vendor::Amd { "-DHSA" } else { "" };
         let flags = format!(
             "-O2 -fopenmp -fopenmp-version=51 --offload-arch={architecture} -nogpulib \
-             -foffload-lto -lomptarget.devicertl {own}"
+             -foffload-lto -lomptarget.devicertl {define}"
         );
         let resources = succeed(Command::new(CC).arg("-print-resource-dir"))?;
         let libraries = Path::new(resources.trim()).join("../..");

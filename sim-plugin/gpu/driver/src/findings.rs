@@ -172,14 +172,13 @@ fn bad_access(
     raw
 }
 
-/// "GPU thread 5 of block 2". These are not OpenMP's numbers, since a runtime may set threads aside.
-/// It has all three dimensions if the launch uses them.
+/// "thread 5 of team 2", with all three dimensions if the launch uses them.
 fn describe_thread(ThreadId { block, thread }: &ThreadId) -> String {
     let place = |place: &[u32; 3]| match place {
         [x, 0, 0] => x.to_string(),
         [x, y, z] => format!("({x}, {y}, {z})"),
     };
-    format!("GPU thread {} of block {}", place(thread), place(block))
+    format!("thread {} of team {}", place(thread), place(block))
 }
 
 /// A stack of the engine's, as a finding has it.
