@@ -32,10 +32,11 @@ impl Toolchain {
             ensure!(found, "{} has no ptxas: run scripts/setup-cuda", tools.display());
             path.insert(0, std::path::absolute(tools)?);
         }
-        let define = if vendor == Vendor::Amd { "-DHSA" } else { "" };
+        // With `-g` a cubin lists its PTX, so that a bundle can be tried on the virtual GPU first.
+        let own = if vendor == Vendor::Amd { "-DHSA" } else { "-g -Xoffload-linker -g" };
         let flags = format!(
             "-O2 -fopenmp -fopenmp-version=51 --offload-arch={architecture} -nogpulib \
-             -foffload-lto -lomptarget.devicertl {define}"
+             -foffload-lto -lomptarget.devicertl {own}"
         );
         let resources = succeed(Command::new(CC).arg("-print-resource-dir"))?;
         let libraries = Path::new(resources.trim()).join("../..");

@@ -37,12 +37,16 @@ fn run(folder: &TempDir, variables: &[(&str, &Path)], options: &[&str]) -> (Opti
 fn a_run_reports_each_program_for_both_runtimes() {
     let folder = unpacked("sm_90", "memcpy_zero_bytes,reductions,unified_memory,overhead");
     let driver = install();
+    for broken in ["memcpy_zero_bytes", "overhead"] {
+        let path = folder.path().join("bundle/programs").join(broken).join("main");
+        fs::write(path, "#!/bin/sh\necho wrong >&2\nexit 1").unwrap();
+    }
     let (status, text) =
         run(&folder, &[("LD_LIBRARY_PATH", driver.path())], &["--llvm", "bundle/runtime"]);
     assert_eq!(status, Some(1), "{text}");
     for expected in [
-        "simrun pass memcpy_zero_bytes",
-        "simrun FAIL reductions exit status 1: wrong",
+        "simrun pass reductions",
+        "simrun FAIL memcpy_zero_bytes exit status 1: wrong",
         "simrun skip unified_memory this GPU has no unified shared memory",
         "llvm: 1 passed, 1 failed, 1 skipped",
         "simrun FAIL overhead",

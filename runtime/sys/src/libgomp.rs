@@ -1,5 +1,8 @@
 //! Recognises programs that offload through GCC's runtime, libgomp, by the functions that they import.
 
+use std::ffi::CStr;
+use std::ops::ControlFlow;
+
 use crate::loaded;
 
 /// What GCC calls for a target region, and for OpenACC's compute constructs.
@@ -32,6 +35,22 @@ pub fn has_nvptx_plugin() -> bool {
     let is_plugin =
         |object: loaded::Object| file_name(&object).starts_with(b"libgomp-plugin-nvptx");
     loaded::find_map(|object| is_plugin(object).then_some(())).is_some()
+}
+
+/// Whether the calling thread is in one of libgomp's routines that free device memory.
+pub fn is_freeing() -> bool {
+    let mut is_found = false;
+    crate::stack::walk(|frame| {
+        // SAFETY: all zeros is a valid answer, and a name that the loader gives is a C string.
+        let name = unsafe {
+            let mut symbol = std::mem::zeroed::<libc::Dl_info>();
+            libc::dladdr(frame.instruction() as _, &mut symbol);
+            (!symbol.dli_sname.is_null()).then(|| CStr::from_ptr(symbol.dli_sname))
+        };
+        is_found |= name.is_some_and(|name| [c"omp_target_free", c"acc_free"].contains(&name));
+        ControlFlow::Continue(())
+    });
+    is_found
 }
 
 /// The loaded objects that have regions for a device, with what they ask of libgomp.

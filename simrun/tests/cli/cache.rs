@@ -19,10 +19,12 @@ fn unpack(sandbox: &Sandbox, settings: &[(&str, &str)]) -> PathBuf {
     Ran::of(&mut command(sandbox, settings)).success().trim_end().into()
 }
 
-/// Each name in a folder, with what reading it gives.
+/// The path of each file below a folder, with what reading it gives.
 fn contents(folder: &Path) -> std::collections::BTreeMap<std::ffi::OsString, Vec<u8>> {
-    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
-    entries.map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap())).collect()
+    let paths = walkdir::WalkDir::new(folder).into_iter().map(|entry| entry.unwrap().into_path());
+    let read =
+        |path: PathBuf| (path.strip_prefix(folder).unwrap().into(), fs::read(&path).unwrap());
+    paths.filter(|path| !path.is_dir()).map(read).collect()
 }
 
 fn real_folders(root: &Path) -> Vec<PathBuf> {

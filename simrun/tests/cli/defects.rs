@@ -15,6 +15,8 @@ struct Defect {
     library: Option<PathBuf>,
     kind: String,
     needs_check: bool,
+    /// Whether only the virtual GPU shows it.
+    needs_gpu: bool,
 }
 
 impl Defect {
@@ -26,7 +28,7 @@ impl Defect {
             let source = fs::read_to_string(&main).unwrap();
             let field = |name| source.lines().find_map(|line| line.strip_prefix(name)).unwrap();
             let (kind, needs) = (field("// finding: ").to_owned(), field("// needs: "));
-            Self { main, library, kind, needs_check: needs == "check" }
+            Self { main, library, kind, needs_check: needs == "check", needs_gpu: needs == "gpu" }
         };
         let all: Vec<_> = fs::read_dir(DEFECTS).unwrap().map(read).collect();
         assert!(all.len() > 16);
@@ -56,7 +58,7 @@ impl Defect {
     fn complaint(&self, sandbox: &Sandbox, setup: &Setup) -> Option<String> {
         let marks = [
             ("// FAULT", true),
-            ("// GUARD", !setup.is_checked()),
+            ("// GUARD", !setup.is_checked() && !setup.is_for_gpu()),
             ("// FOLDED", !setup.flags.contains("-O0")),
         ];
         let marks: Vec<_> =
@@ -88,9 +90,13 @@ impl Setup {
         self.flags.contains("--check")
     }
 
+    fn is_for_gpu(&self) -> bool {
+        self.flags.contains("--gpu")
+    }
+
     fn finds(&self, is_chosen: impl Fn(&Defect) -> bool) {
         let (sandbox, all) = (Sandbox::new(), Defect::all());
-        let chosen = all.iter().filter(|defect| is_chosen(defect));
+        let chosen = all.iter().filter(|it| is_chosen(it) && (self.is_for_gpu() || !it.needs_gpu));
         let complaints: Vec<_> = chosen.filter_map(|it| it.complaint(&sandbox, self)).collect();
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
@@ -127,6 +133,24 @@ fn a_plain_build_by_clang_19() {
 #[test]
 fn an_optimised_build_by_clang_22() {
     Setup { clang: 22, flags: "-O2", isolation: "process" }.finds(|it| !it.needs_check);
+}
+
+/// A GPU does not trap on a division by zero, has no `strlen`, and links no code across libraries.
+fn shows_on_gpu(defect: &Defect) -> bool {
+    let others = ["division_by_zero.c", "host_string_in_library_call.c"];
+    !defect.needs_check
+        && defect.library.is_none()
+        && !others.iter().any(|it| defect.main.ends_with(it))
+}
+
+#[test]
+fn a_build_for_the_gpu_by_clang_19() {
+    Setup { clang: 19, flags: "--gpu -O0", isolation: "process" }.finds(shows_on_gpu);
+}
+
+#[test]
+fn an_optimised_build_for_the_gpu_by_clang_22() {
+    Setup { clang: 22, flags: "--gpu -O2", isolation: "process" }.finds(shows_on_gpu);
 }
 
 const OFFLOADS: &str = "int offload(void) {

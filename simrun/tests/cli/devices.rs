@@ -6,7 +6,9 @@ use crate::sandbox::Sandbox;
 fn every_plugin_answers_with_devices_or_a_reason() {
     let listing = Sandbox::new().run("simrun devices").success();
     let headings: Vec<_> = listing.lines().filter(|line| !line.starts_with(' ')).collect();
-    let [cuda, hsa, "sim: 4 devices"] = headings[..] else { panic!("{listing}") };
+    let [cuda, hsa, "sim: 4 devices", "sim-gpu: 4 devices"] = headings[..] else {
+        panic!("{listing}")
+    };
     assert!(cuda.starts_with("cuda: ") && hsa.starts_with("hsa: "), "{listing}");
     assert!(!listing.contains("cannot load the plugin"), "{listing}");
 }

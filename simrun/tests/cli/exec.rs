@@ -73,7 +73,7 @@ fn bad_options_are_named() {
     sandbox.write("s.toml", "[[fault]]\ndevice = 3\nop = 'init'\neffect = 'fail'");
     for (line, message) in [
         ("simrun exec --devices 65 true", "65 is not in 0..=64"),
-        ("simrun exec --plugin rocm true", "expected cuda, hsa, sim or the path"),
+        ("simrun exec --plugin rocm true", "expected cuda, hsa, sim, sim-gpu or the path"),
         ("simrun exec --no-such -- true", "unexpected argument '--no-such'"),
         ("simrun exec --scenario absent.toml true", "absent.toml: No such file"),
         ("simrun env --scenario s.toml --devices 2", "--devices 2: a fault names device 3"),

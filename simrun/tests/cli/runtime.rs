@@ -189,8 +189,9 @@ fn every_export_has_the_version_that_programs_ask_for() {
         .success();
     // These two stand in front of the C library's, which they could not do with a version of ours.
     let is_libcs = |line: &str| line.ends_with(" _exit") || line.ends_with(" _Exit");
-    let functions: Vec<_> =
-        exports.lines().filter(|line| line.contains(" T ") && !is_libcs(line)).collect();
+    let is_for_programs =
+        |line: &&str| line.contains(" T ") && !is_libcs(line) && !line.contains(" simrun_");
+    let functions: Vec<_> = exports.lines().filter(is_for_programs).collect();
     assert!(
         functions.len() > 40 && functions.iter().all(|line| line.ends_with("@@VERS1.0")),
         "{exports}"

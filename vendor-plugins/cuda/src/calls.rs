@@ -336,9 +336,13 @@ impl Current<'_> {
     /// Allocates on the virtual GPU, with nothing before or after the bytes that were asked for.
     pub fn allocate_exactly(&self, request: Allocation) -> Result<DeviceAddr> {
         let extensions = self.driver.extensions.as_ref().ok_or(Error::unsupported())?;
+        let (mut address, mut is_limit_chosen) = (0, false);
         // SAFETY: the pointers are to locals.
-        let allocate = |out: &mut usize| unsafe { (extensions.simrunAllocate)(out, &request) };
-        output(|out| self.driver.check("cuMemAlloc", allocate(out))).map(DeviceAddr)
+        let status =
+            unsafe { (extensions.simrunAllocate)(&mut address, &request, &mut is_limit_chosen) };
+        let is_injected = is_limit_chosen && status == CUDA_ERROR_OUT_OF_MEMORY;
+        let allocated = self.driver.check("cuMemAlloc", status);
+        allocated.map(|()| DeviceAddr(address)).map_err(|error| Error { is_injected, ..error })
     }
 
     /// # Safety

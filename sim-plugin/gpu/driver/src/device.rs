@@ -13,7 +13,7 @@ use simrun_sys::lock;
 use crate::client::Client;
 use crate::cuda::status::*;
 use crate::cuda::{Outcome, limit};
-use crate::driver::{Driver, Handle, MEMORY, State};
+use crate::driver::{Handle, MEMORY, State};
 use crate::findings;
 
 /// With this variable at 1, the kernels of a runtime other than Simrun's reach all host memory.
@@ -37,6 +37,8 @@ pub struct GpuModel {
     pub sm: u32,
     /// The bytes of its memory.
     pub memory: usize,
+    /// Whether the user has chosen that size, so that running out of it counts as an injected fault.
+    pub is_memory_chosen: bool,
     /// The number of its multiprocessors.
     pub multiprocessors: u32,
     /// Whether its kernels can reach pageable host memory.
@@ -47,7 +49,13 @@ impl Default for GpuModel {
     /// It has few multiprocessors. Runtimes size their launches by that number, and a kernel whose
     /// teams wait for each other should not come to rely on a large GPU unnoticed.
     fn default() -> Self {
-        Self { sm: 90, memory: 1 << 30, multiprocessors: 8, unified: false }
+        Self {
+            sm: 90,
+            memory: 1 << 30,
+            is_memory_chosen: false,
+            multiprocessors: 8,
+            unified: false,
+        }
     }
 }
 
@@ -63,6 +71,7 @@ impl GpuModel {
         let model = |device: &DeviceConfig| Self {
             sm,
             memory: device.memory_bytes() as usize,
+            is_memory_chosen: device.memory.is_some(),
             multiprocessors: device.multiprocessors.unwrap_or(default.multiprocessors),
             unified,
         };
@@ -139,7 +148,7 @@ pub struct Context {
 
 /// A number for the calling thread that no other will have. Unlike the standard library's, it can be
 /// had during `exit`.
-fn this_thread() -> u64 {
+pub fn this_thread() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
     if NUMBER.get() == 0 {
@@ -269,14 +278,9 @@ impl State {
         }
         Ok(())
     }
-}
 
-impl Driver {
-    /// Waits for a context's work, and releases it with all that it owns.
-    pub fn destroy_context(&mut self, handle: Handle) {
-        self.streams.cancel_downloads(handle);
-        // A kernel that fails now has been reported, and nobody is left to be given its status.
-        _ = self.finish_context(handle);
+    /// Releases a context with all that it owns, and drops the work that has not started.
+    pub(crate) fn destroy_context(&mut self, handle: Handle) {
         if self.probe.is_on {
             let abandoned = self.objects(|owner| owner == handle);
             self.probe.abandoned.extend(abandoned);

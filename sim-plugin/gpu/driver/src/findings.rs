@@ -172,13 +172,14 @@ fn bad_access(
     raw
 }
 
-/// "thread 5 of team 2", with all three dimensions if the launch uses them.
+/// "GPU thread 5 of block 2". These are not OpenMP's numbers, since a runtime may set threads aside.
+/// It has all three dimensions if the launch uses them.
 fn describe_thread(ThreadId { block, thread }: &ThreadId) -> String {
     let place = |place: &[u32; 3]| match place {
         [x, 0, 0] => x.to_string(),
         [x, y, z] => format!("({x}, {y}, {z})"),
     };
-    format!("thread {} of team {}", place(thread), place(block))
+    format!("GPU thread {} of block {}", place(thread), place(block))
 }
 
 /// A stack of the engine's, as a finding has it.

@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use simrun_events::findings::{AddressKind, RawFinding, address};
+use simrun_events::findings::{AddressKind, Kind, RawFinding, address};
 use simrun_gpu_engine::{Extent, Place, Usage, View};
 use simrun_plugin_api::{Allocation, MemoryKind};
 use simrun_sys::lock;
@@ -134,7 +134,13 @@ impl State {
             Place::Live(extent) if extent.holds(at, 1) => return Ok(extent),
             // libgomp asks before each copy and free, and gives up on this answer.
             _ if self.client.is_libgomp => {
-                let raw = address::misuse("a copy or free was given", at, classify(at, Some(gpu)));
+                let place = classify(at, Some(gpu));
+                let raw = if simrun_sys::libgomp::is_freeing() {
+                    let message = "the program freed an address that is no live allocation";
+                    address::about(RawFinding::new(Kind::InvalidFree, message), at, place)
+                } else {
+                    address::misuse("the device's end of a copy is in", at, place)
+                };
                 self.client.report(raw, gpu, true);
             }
             _ => {}

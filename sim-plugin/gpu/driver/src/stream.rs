@@ -17,6 +17,7 @@ use simrun_sys::thread::spawn;
 use crate::client::stop_untested;
 use crate::cuda::Outcome;
 use crate::cuda::status::*;
+use crate::device::this_thread;
 use crate::driver::{Driver, Handle, IS_IN_CALLBACK, State, guarded};
 use crate::memory::{End, Transfer};
 use crate::module::QueuedLaunch;
@@ -55,8 +56,8 @@ struct Stream {
     pending: VecDeque<Work>,
     queued: u64,
     finished: u64,
-    /// Whether a thread is running its next piece of work.
-    is_running: bool,
+    /// The thread that is running its next piece of work.
+    runner: Option<u64>,
     /// Whether a thread has been started for it.
     has_thread: bool,
     /// When it last made progress, or got work while it had none.
@@ -159,7 +160,8 @@ fn run_timer(driver: &mut Driver) {
             driver.streams.has_timer = false;
             return;
         }
-        let is_overdue = |it: &Stream| !it.is_running && it.attended_at.elapsed() > UNATTENDED_FOR;
+        let is_overdue =
+            |it: &Stream| it.runner.is_none() && it.attended_at.elapsed() > UNATTENDED_FOR;
         for point in driver.streams.unfinished(|_, it| is_live(it) && is_overdue(it)) {
             driver.streams.start_in_background(point.stream);
         }
@@ -169,14 +171,14 @@ fn run_timer(driver: &mut Driver) {
 impl State {
     pub(crate) fn create_stream(&mut self, context: Handle, is_blocking: bool) -> Handle {
         let (handle, attended_at) = (self.new_handle(), Instant::now());
-        let (pending, queued, finished, is_running, has_thread, is_destroyed) = Default::default();
+        let (pending, queued, finished, runner, has_thread, is_destroyed) = Default::default();
         let stream = Stream {
             context,
             is_blocking,
             pending,
             queued,
             finished,
-            is_running,
+            runner,
             has_thread,
             attended_at,
             is_destroyed,
@@ -304,9 +306,14 @@ impl Driver {
             if stream.finished >= point.count {
                 return Ok(());
             }
-            if std::mem::replace(&mut stream.is_running, true) {
-                self.wait_for_progress();
-                continue;
+            match stream.runner {
+                None => stream.runner = Some(this_thread()),
+                // A signal handler has interrupted the work, perhaps to call `exit`.
+                Some(thread) if thread == this_thread() => return Err(NOT_PERMITTED),
+                Some(_) => {
+                    self.wait_for_progress();
+                    continue;
+                }
             }
             let (work, gpu) = (stream.pending.pop_front(), owner.gpu);
             let outcome = work.map_or(Ok(()), |work| self.perform(work, gpu, is_in_call));
@@ -314,7 +321,7 @@ impl Driver {
                 context.sticky.get_or_insert(status);
             }
             if let Some(stream) = self.streams.all.get_mut(&point.stream) {
-                (stream.is_running, stream.attended_at) = (false, Instant::now());
+                (stream.runner, stream.attended_at) = (None, Instant::now());
                 stream.finished += 1;
             }
             self.streams.remove_if_done(point.stream);

@@ -227,6 +227,6 @@ functions! {
     Extensions {
         simrunAttach(Option<Reporter>);
         simrunReachPageableMemory();
-        simrunAllocate(*mut CUdeviceptr, *const Allocation);
+        simrunAllocate(*mut CUdeviceptr, *const Allocation, *mut bool);
     }
 }

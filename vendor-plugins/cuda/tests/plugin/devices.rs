@@ -15,7 +15,7 @@ fn gpu(sm: u32) -> GpuModel {
 fn devices_are_described_without_starting_one() {
     let driver = WatchedDriver::default();
     driver.state().gpus =
-        vec![gpu(90), GpuModel { sm: 86, memory: 1 << 33, multiprocessors: 132, unified: true }];
+        vec![gpu(90), GpuModel { memory: 1 << 33, multiprocessors: 132, unified: true, ..gpu(86) }];
     let plugin = CudaPlugin::with_driver(driver.path());
     assert!(plugin.recognises(&REGIONS));
     assert!(!plugin.recognises(&std::fs::read("/bin/sh").unwrap()));

@@ -15,8 +15,7 @@ fn environment(rig: &Rig, module: ModuleId) -> DeviceEnvironment {
 
 /// The PTX of `regions.cpp`, with the device runtime linked in.
 fn regions_ptx() -> Vec<u8> {
-    let flags = "-xc++ -fno-offload-lto --offload-device-only -S";
-    std::fs::read(cuda::nvidia_program("sm_90", flags, SOURCE)).unwrap()
+    simrun_ptx::embedded::modules_in(&REGIONS).unwrap().swap_remove(0).into()
 }
 
 #[test]
@@ -67,7 +66,7 @@ fn array_during(
     let bounds = ["start", "end"]
         .map(|bound| rig.global(module, &format!("__{phase}_array_{bound}")).unwrap().address);
     let (text, prefix) = (String::from_utf8_lossy(code), format!("__{phase}_array_object_"));
-    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"_$".contains(it));
     let function_of = |name: &str| {
         let variable = rig.global(module, name).ok()?;
         Some((rig.driver.memory().words(variable.address.0, 1)[0], name.to_owned()))

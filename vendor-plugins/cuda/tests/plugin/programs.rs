@@ -25,7 +25,11 @@ fn settings(variables: &[(&str, &str)]) -> String {
 #[test]
 fn exit_handlers_and_device_destructors_run_before_the_driver_shuts_down() {
     let printed = run(include_str!("../sources/lifetime.cpp"), "-xc++ -fno-exceptions", &[]);
-    assert_eq!(printed, "7\ndestroyed on the device\ndestroyed on the host\n");
+    assert_eq!(
+        printed,
+        ["7\n", &"destroyed on the host\n".repeat(2), &"destroyed on the device\n".repeat(2)]
+            .concat()
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@
 #pragma omp begin declare target
 struct Loud {
   ~Loud() { printf("destroyed on the %s\n", omp_is_initial_device() ? "host" : "device"); }
-} loud;
+} loud, twin; // Clang 19's kernel for destructors skips one that is alone.
 #pragma omp end declare target
 
 static int value = 7;

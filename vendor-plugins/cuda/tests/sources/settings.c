@@ -10,6 +10,7 @@ int main(void) {
     if (i == 0) {
       teams = omp_get_num_teams();
       threads = omp_get_num_threads();
+      shared = 0;
 #ifdef __NVPTX__
       __asm__("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared));
 #endif

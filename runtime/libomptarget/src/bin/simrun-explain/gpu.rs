@@ -7,6 +7,9 @@ use crate::finding::locate;
 /// What follows a function's name in the name of a region that GCC has outlined from it for NVIDIA.
 pub const GCC_OUTLINED: &str = "$_omp_fn$";
 
+/// Ends the name of a private copy of a function, which LLVM's optimiser has made.
+const OPTIMISED_COPY: &str = "_$_internalized";
+
 /// The starts of the names of functions in LLVM's and GCC's device runtimes.
 const DEVICE_RUNTIMES: [&str; 5] = ["__kmpc_", "_ZN4ompx", "__llvm_omp_", "gomp_", "GOMP_"];
 
@@ -20,12 +23,16 @@ pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame
     };
     let whole_path = |file| locate(&SourcePlace { file, line: 0 }, callers.iter()).file;
     let readable = |frame: &SourceFrame| SourceFrame {
-        function: (frame.function.as_ref())
-            .map(|name| addr2line::demangle_auto(name.into(), None).into()),
+        function: (frame.function.as_ref()).map(|name| {
+            addr2line::demangle_auto(name.trim_end_matches(OPTIMISED_COPY).into(), None).into()
+        }),
         file: frame.file.clone().map(whole_path),
         ..frame.clone()
     };
-    frames.iter().filter(is_users).map(readable).collect()
+    let mut stack: Vec<_> = frames.iter().filter(is_users).map(readable).collect();
+    // A recursion may have thousands of frames that are all alike.
+    stack.dedup();
+    stack
 }
 
 /// The symbol of the kernel that a stack starts in, if GCC compiled it.

@@ -118,6 +118,9 @@ api! {
         if driver.current_if_any() == Some(context) {
             driver.pop_context();
         }
+        // libgomp ends so. A kernel that nobody has waited for still runs, and may have a finding.
+        driver.streams.cancel_downloads(context);
+        _ = driver.finish_context(context);
         driver.destroy_context(context)
     }
 

@@ -1,6 +1,6 @@
 //! What Simrun's own runtime can tell this driver, and could not tell NVIDIA's.
 
-use simrun_plugin_api::{Allocation, Reporter};
+use simrun_plugin_api::{Allocation, MemoryKind, Reporter};
 use simrun_sys::lock;
 
 use super::Out;
@@ -19,8 +19,11 @@ api! {
     }
 
     /// Allocates at an address that suits the request, so that the caller needs no padding in which
-    /// a stray access could hide. The usual calls free the result.
-    fn simrunAllocate(driver, out: Out<usize>, request: Option<&Allocation>) {
-        out.set(driver.allocate(*request.ok_or(INVALID_VALUE)?)?)?
+    /// a stray access could hide. The usual calls free the result. `is_limit_chosen` says whether the
+    /// user has asked for the limit on this memory.
+    fn simrunAllocate(driver, out: Out<usize>, request: Option<&Allocation>, is_limit_chosen: Out<bool>) {
+        let (request, gpu) = (*request.ok_or(INVALID_VALUE)?, driver.current_context()?.gpu);
+        is_limit_chosen.set(request.kind == MemoryKind::Device && driver.gpus[gpu].is_memory_chosen)?;
+        out.set(driver.allocate(request)?)?
     }
 }

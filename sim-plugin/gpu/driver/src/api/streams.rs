@@ -95,3 +95,10 @@ api! {
         milliseconds.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1000.0)?
     }
 }
+
+/// LLVM's libomptarget asks for the first version of this function, which differs in nothing here.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuEventDestroy(event: Handle) -> u32 {
+    // SAFETY: no pointer is passed.
+    unsafe { cuEventDestroy_v2(event) }
+}
