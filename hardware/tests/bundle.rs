@@ -37,9 +37,14 @@ fn run(folder: &TempDir, variables: &[(&str, &Path)], options: &[&str]) -> (Opti
 fn a_run_reports_each_program_for_both_runtimes() {
     let folder = unpacked("sm_90", "memcpy_zero_bytes,reductions,unified_memory,overhead");
     let driver = install();
-    for broken in ["memcpy_zero_bytes", "overhead"] {
-        let path = folder.path().join("bundle/programs").join(broken).join("main");
-        fs::write(path, "#!/bin/sh\necho wrong >&2\nexit 1").unwrap();
+    // Two programs are made to fail. One runs first, so that it has loaded the runtime.
+    let programs = folder.path().join("bundle/programs");
+    fs::copy(programs.join("memcpy_zero_bytes/main"), programs.join("memcpy_zero_bytes/real"))
+        .unwrap();
+    for (name, first) in [("memcpy_zero_bytes", r#""${0%main}real" >/dev/null"#), ("overhead", "")]
+    {
+        let script = format!("#!/bin/sh\n{first}\necho wrong >&2\nexit 1");
+        fs::write(programs.join(name).join("main"), script).unwrap();
     }
     let (status, text) =
         run(&folder, &[("LD_LIBRARY_PATH", driver.path())], &["--llvm", "bundle/runtime"]);
