@@ -114,6 +114,11 @@ impl Arguments {
         })
     }
 
+    /// The level of optimisation that holds, such as `-O2`, if the user has given any.
+    pub fn optimisation(&self) -> Option<&str> {
+        self.options().map(|(word, _)| word).filter(|word| word.starts_with("-O")).last()
+    }
+
     /// Whether the user builds with one of clang's sanitizers.
     pub fn sanitizes(&self) -> bool {
         self.options().any(|(word, _)| word.starts_with("-fsanitize="))

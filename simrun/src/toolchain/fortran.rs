@@ -123,10 +123,12 @@ fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) 
     // No line tables are added: flang 22 passes the text of each clause without them, and
     // crashes on some optimised kernels with them.
     command.args(request.offload_flags(host)).arg(OPENMP_VERSION);
+    let has_checker =
+        request.links() && check::needs_checker(false, &request.arguments, request.base)?;
     if request.device == Device::VirtualGpu {
         // flang has no --cuda-path, and takes the toolkit whose `ptxas` comes first.
         let mut variables = Variables::new();
-        let tools = gpu::toolkit(&clang, request)?.join("bin");
+        let tools = gpu::toolkit(&clang, has_checker)?.join("bin");
         environment::prepend(&mut variables, "PATH", &tools, |_| false)?;
         command.envs(variables);
     }
@@ -135,7 +137,7 @@ fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) 
             command.arg("-L").arg(folder);
         }
         command.args(clang.runpath_flags(runtime)).arg(EXPORT_FLUSH);
-        if check::needs_checker(false, &request.arguments, request.base)? {
+        if has_checker {
             command.args(check::link_flags());
         }
     }

@@ -9,7 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 
 use super::probe::ask;
-use super::{Compiler, Request, check};
+use super::{Compiler, check};
 use crate::{cache, process};
 
 /// The option that asks for the virtual GPU, which is simrun's own among the compiler's.
@@ -18,7 +18,8 @@ pub const OPTION: &str = "--gpu";
 /// What is built for unless the user names an architecture.
 pub const ARCHITECTURE: &str = "sm_80";
 
-const TRIPLE: &str = "nvptx64-nvidia-cuda";
+/// LLVM's name for NVIDIA's GPUs.
+pub const TRIPLE: &str = "nvptx64-nvidia-cuda";
 
 /// Clang takes the version of PTX, and the architectures that it allows, from this.
 const CUDA_HEADER: &str = "#define CUDA_VERSION 12080\n";
@@ -46,9 +47,9 @@ pub fn device_runtime(libraries: &Path, version: u32) -> Result<PathBuf> {
 
 /// Our toolkit for one clang and this executable, made if need be. There is a second one for
 /// `--check`, whose tools mark what they write.
-pub fn toolkit(clang: &Compiler, request: &Request) -> Result<PathBuf> {
+pub fn toolkit(clang: &Compiler, is_checked: bool) -> Result<PathBuf> {
     let simrun = env::current_exe()?;
-    let mark = check::is_given(&request.options).then(|| check::OPTION.into());
+    let mark = is_checked.then(|| check::OPTION.into());
     let key = cache::name_for((&clang.fingerprint, &simrun, &mark, CUDA_HEADER));
     let records = cache::compilers()?;
     let folder = records.join(format!("toolkit-{key}"));

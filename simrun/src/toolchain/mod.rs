@@ -65,12 +65,13 @@ impl Compiler {
         let mut first = self.search_flags(language, request, runtime)?;
         first.extend((!arguments.chooses_debug_level()).then(|| LINE_TABLES.into()));
         first.extend(self.offload_flags(request).into_iter().map(Into::into));
-        let (mut last, mut has_checker) = (self.toolkit_flags(request)?, false);
-        if arguments.links() {
+        let is_given = check::is_given(&request.options);
+        let has_checker =
+            request.links() && check::needs_checker(is_given, arguments, request.base)?;
+        let mut last = self.toolkit_flags(request, is_given || has_checker)?;
+        if request.links() {
             first.extend(self.runpath_flags(runtime));
             last.extend(self.link_flags());
-            let is_given = check::is_given(&request.options);
-            has_checker = check::needs_checker(is_given, arguments, request.base)?;
         }
         let mut command = Command::new(&self.path);
         command.args(never_unused(first)).args(check::expand(request, has_checker)?);
@@ -95,9 +96,12 @@ impl Compiler {
         // clang takes the last level of debug information, so the user's wins over this one.
         first.push(LINE_TABLES.into());
         let before = [self.path.clone().into()].into_iter().chain(never_unused(first));
-        let mut after = check::expand(request, check::is_given(&request.options))?;
-        let last = [self.toolkit_flags(request)?, self.link_flags(), self.runpath_flags(runtime)];
-        after.extend(never_unused(last.concat()));
+        let is_checked = check::is_given(&request.options);
+        let mut after = check::expand(request, is_checked)?;
+        let toolkit = self.toolkit_flags(request, is_checked)?;
+        after.extend(never_unused(
+            [toolkit, self.link_flags(), self.runpath_flags(runtime)].concat(),
+        ));
         Ok([before.collect(), after])
     }
 
@@ -113,6 +117,9 @@ impl Compiler {
         let mut flags: Vec<OsString> =
             paths.into_iter().flat_map(|(flag, path)| [flag.into(), path.into()]).collect();
         flags.extend((language == Language::Cxx).then(|| "--driver-mode=g++".into()));
+        // Otherwise each file gets a device runtime of its own, which only that file's kernels start.
+        // A function that another file's kernel calls could then use nothing of OpenMP.
+        flags.extend(request.leaves_gpu_flags_to_us().then(|| "-foffload-lto".into()));
         if request.needs_device_runtime() {
             // Debian's clang 19 does not look in its own folder.
             flags.push(joined("--libomptarget-nvptx-bc-path=", &self.device_runtime()?));
@@ -121,14 +128,21 @@ impl Compiler {
     }
 
     /// These follow the user's flags, which may name a toolkit that is not there.
-    fn toolkit_flags(&self, request: &Request) -> Result<Vec<OsString>> {
+    fn toolkit_flags(&self, request: &Request, is_checked: bool) -> Result<Vec<OsString>> {
         if request.device != Device::VirtualGpu {
             return Ok(Vec::new());
         }
-        Ok(vec![
-            joined("--cuda-path=", &gpu::toolkit(self, request)?),
-            "-Wno-unknown-cuda-version".into(),
-        ])
+        let toolkit = joined("--cuda-path=", &gpu::toolkit(self, is_checked)?);
+        let mut flags = vec![toolkit, "-Wno-unknown-cuda-version".into()];
+        // Clang 19 crashes on the unused parts of its device runtime unless the link removes them. The
+        // user's functions are marked to stay unoptimised.
+        if self.version < 20
+            && request.leaves_gpu_flags_to_us()
+            && request.arguments.optimisation() == Some("-O0")
+        {
+            flags.extend(["--offload-link", "-Wl,--opt-level=O1"].map(Into::into));
+        }
+        Ok(flags)
     }
 
     fn device_runtime(&self) -> Result<PathBuf> {

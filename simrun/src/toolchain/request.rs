@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use goblin::elf::Elf;
 use goblin::elf::header::ET_REL;
 use memchr::memmem;
-use simrun_image::PTX_SECTION;
+use simrun_image::{PTX_SECTION, Target, first_image_in};
 
 use super::arguments::Arguments;
 use super::gpu;
@@ -71,6 +71,12 @@ impl<'a> Request<'a> {
         self.arguments.links()
     }
 
+    /// Whether it builds for the virtual GPU with no flags of the project's own for that. A build with
+    /// such flags must give the code that the project ships, even where other flags would be better.
+    pub fn leaves_gpu_flags_to_us(&self) -> bool {
+        self.device == Device::VirtualGpu && !self.arguments.chooses_nvidia()
+    }
+
     /// Whether the compiler must have LLVM's device runtime, since the user brings none.
     pub fn needs_device_runtime(&self) -> bool {
         let own = ["-nogpulib", "--no-offloadlib", "--libomptarget-nvptx-bc-path="];
@@ -92,9 +98,12 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Whether a file is an object or an archive with code from our `ptxas`, which only our `nvlink` can
-/// link. A shared library has its image already.
+/// Whether a file is an object or an archive with code from our `ptxas`, or with the bitcode for NVIDIA
+/// that `--gpu` compiles to. A shared library has its image already.
 fn is_for_virtual_gpu(content: &[u8]) -> bool {
+    let has = |text: &str| memmem::find(content, text.as_bytes()).is_some();
+    let has_bitcode =
+        || first_image_in(content).is_some_and(|it| Target::of(it) == Target::Bitcode);
     let is_linked = Elf::parse_header(content).is_ok_and(|header| header.e_type != ET_REL);
-    !is_linked && memmem::find(content, PTX_SECTION.as_bytes()).is_some()
+    !is_linked && (has(PTX_SECTION) || has(gpu::TRIPLE) && has_bitcode())
 }

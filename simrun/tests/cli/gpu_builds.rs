@@ -63,9 +63,11 @@ fn a_program_runs_when_started_directly_and_its_findings_have_lines() {
 #[test]
 fn a_link_follows_its_objects() {
     let sandbox = with_sources();
-    sandbox.run("simrun cc --gpu -Werror -c caller.c callee.c").success();
-    sandbox.run("simrun cc -Werror caller.o callee.o -o app").success();
-    sandbox.run("./app").success();
+    for flags in ["--gpu", "--offload-arch=sm_80"] {
+        sandbox.run(&format!("simrun cc {flags} -Werror -c caller.c callee.c")).success();
+        sandbox.run("simrun cc -Werror caller.o callee.o -o app").success();
+        sandbox.run("./app").success();
+    }
 }
 
 #[test]
@@ -100,7 +102,7 @@ fn an_undefined_symbol_fails_the_link_if_a_kernel_can_reach_it() {
     assert!(!sandbox.path("app").exists());
     sandbox.run("simrun cc --gpu dead.c host.c -o app").success();
     sandbox.run("./app").success();
-    let twice = sandbox.run("simrun cc --gpu caller.c callee.c callee.c");
+    let twice = sandbox.run("simrun cc --offload-arch=sm_80 caller.c callee.c callee.c");
     twice.assert_fails(1, "another module defines this name too");
 }
 
@@ -196,7 +198,7 @@ fn only_a_real_use_of_rpc_is_refused() {
         }";
     sandbox.write("rpc.c", CALLEE.replace("int triple(int x) { return 3 * x; }", call));
     for level in ["-O0", "-O1"] {
-        let cc = format!("env SIMRUN_CC=clang-22 simrun cc --gpu -foffload-lto {level} caller.c");
+        let cc = format!("env SIMRUN_CC=clang-22 simrun cc --gpu {level} caller.c");
         sandbox.run(&format!("{cc} callee.c -o quiet")).success();
         let ptx = embedded::modules_in(&image(&sandbox, "quiet")).unwrap().concat();
         assert!(ptx.contains("__llvm_rpc_client"), "{level}");

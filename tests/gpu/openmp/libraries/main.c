@@ -2,20 +2,19 @@
 
 #pragma omp declare target
 extern int factor;
-int scale(int value);
+void scale(int *values, int count);
 #pragma omp end declare target
 
 int sum_on_device(const int *values, int count);
 
 int main(void) {
-  int values[100];
+  int values[100] = {0};
   factor = 3;
 #pragma omp target update to(factor)
   // Only the device has the right factor from here on.
   factor = 0;
-#pragma omp target teams distribute parallel for map(from : values)
-  for (int i = 0; i < 100; i++)
-    values[i] = scale(i);
+#pragma omp target parallel map(values)
+  scale(values, 100);
   CHECK(sum_on_device(values, 100) == 3 * 4950);
   puts("ok");
 }
