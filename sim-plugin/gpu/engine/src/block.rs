@@ -165,7 +165,7 @@ impl<'g> Block<'g> {
     fn arrive(&mut self, warp: u32, arrival: Arrival) {
         let barrier = &mut self.barriers[usize::from(arrival.barrier)];
         barrier.arrived += 1;
-        barrier.expected = arrival.threads.map(|threads| threads.div_ceil(LANES as u32));
+        barrier.expected = (arrival.threads > 0).then(|| arrival.threads.div_ceil(LANES as u32));
         barrier.votes = [0, 1].map(|vote| barrier.votes[vote] + u32::from(arrival.votes[vote]));
         if arrival.waits {
             barrier.waiting |= 1 << warp;

@@ -10,6 +10,7 @@ use std::arch::x86_64::{__m128i, _mm_movemask_epi8};
 
 use crate::block::Context;
 use crate::fault::StepResult;
+use crate::instructions::Result;
 use crate::warp::WarpState;
 
 /// The threads in a warp.
@@ -156,7 +157,7 @@ impl Registers {
     }
 
     /// One lane of any value. A predicate is 0 or 1.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, value: Value, lane: usize) -> u64 {
         match value {
             Value::Constant(bits) => bits,
@@ -169,7 +170,7 @@ impl Registers {
     }
 
     /// Sets one lane of any register.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&mut self, Slot { class, index }: Slot, lane: usize, bits: u64) {
         match class {
             Class::Flag => self.row_mut(index).0[lane] = u8::from_bits(bits),
@@ -250,7 +251,7 @@ pub(crate) enum Source<C> {
 
 impl<C: Cell> Source<C> {
     /// Fails if the value is a register of another class.
-    pub(crate) fn new(value: Value) -> Result<Self, &'static str> {
+    pub(crate) fn new(value: Value) -> Result<Self> {
         Ok(match value {
             Value::Register(slot) => Self::Register(index_of::<C>(slot)?),
             Value::Constant(bits) => Self::Constant(Box::new(Row::splat(C::from_bits(bits)))),
@@ -267,8 +268,8 @@ impl<C: Cell> Source<C> {
 }
 
 /// The index of a register that must be of one class.
-pub(crate) fn index_of<C: Cell>(slot: Slot) -> Result<usize, &'static str> {
-    (slot.class == C::CLASS).then_some(slot.index).ok_or("an operand has the wrong size")
+pub(crate) fn index_of<C: Cell>(slot: Slot) -> Result<usize> {
+    (slot.class == C::CLASS).then_some(slot.index).ok_or("an operand has the wrong size".into())
 }
 
 /// A part of an instruction, to be done for a warp's active lanes.

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::access::{Access, Stacks};
 use crate::block::{BARRIERS, Context, place_of};
-use crate::code::{Call, Code, End, Wait};
+use crate::code::{Barrier, Call, Code, End};
 use crate::fault::{AccessKind, Cause, Deadlock, Fault, StepResult, Stop, ThreadId, stop};
 use crate::grid::Grid;
 use crate::lanes::{Class, lanes_of};
@@ -145,8 +145,23 @@ pub(crate) struct Arrival {
     pub(crate) waits: bool,
     /// How many of its threads vote true and false, if the barrier takes a vote.
     pub(crate) votes: [u8; 2],
-    /// How many threads the barrier is for, unless it is for all.
-    pub(crate) threads: Option<u32>,
+    /// How many threads the barrier is for, or zero for all.
+    pub(crate) threads: u32,
+}
+
+impl Barrier {
+    #[inline(always)]
+    fn arrival(&self, warp: &WarpState) -> Arrival {
+        let get = |value| warp.registers.get(value, first_lane(warp.active)) as u32;
+        let count = |lanes: Mask| (lanes & warp.active).count_ones() as u8;
+        let votes = self.vote.map(|predicate| warp.registers.row::<u8>(predicate).mask());
+        Arrival {
+            barrier: (get(self.number) % BARRIERS as u32) as u8,
+            waits: self.waits,
+            votes: votes.map_or([0; 2], |yes| [count(yes), count(!yes)]),
+            threads: get(self.threads),
+        }
+    }
 }
 
 /// Why a warp's turn has ended.
@@ -356,63 +371,70 @@ impl<'g> Warp<'g> {
         &mut self,
         grid: &'g Grid,
         context: &mut Context<'_>,
-        mut group: Group<'g>,
+        Group { mut lanes, mut frame, mut next, .. }: Group<'g>,
     ) -> Result<Halt, Box<Fault>> {
-        let mut meeting_point = self.switch_to(&group);
-        let mut code = group.frame.code;
+        let mut meeting_point = self.switch_to(lanes, &frame);
         loop {
-            let block = &code.blocks[group.next as usize];
+            let block = &frame.code.blocks[next as usize];
             for step in &block.steps {
                 if let Err(stop) = (step.action)(&mut self.state, context) {
-                    return Err(self.fault(context, &group.frame, step.instruction, *stop));
+                    return Err(self.fault(context, &frame, step.instruction, *stop));
                 }
             }
-            let next = match &block.end {
-                End::Jump(next) => *next,
-                &End::Branch { predicate, targets } => {
-                    let taken = self.state.registers.row::<u8>(predicate).mask() & group.lanes;
-                    if taken == 0 || taken == group.lanes {
-                        targets[usize::from(taken == 0)]
+            let paused_at = block.instruction;
+            let ready =
+                |lanes, frame, next| Group { lanes, frame, next, paused_at, status: Status::Ready };
+            match block.end {
+                End::Jump(target) => next = target,
+                End::Branch { predicate, targets: [yes, no] } => {
+                    let taken = self.state.registers.row::<u8>(predicate).mask() & lanes;
+                    if taken == lanes {
+                        next = yes;
+                    } else if taken == 0 {
+                        next = no;
                     } else {
                         // The lanes with the earlier target go on, and the others wait.
-                        let (lanes, next, later) = match targets {
-                            [yes, no] if yes < no => (taken, yes, no),
-                            [yes, no] => (group.lanes & !taken, no, yes),
-                        };
-                        self.park(Group {
-                            lanes: group.lanes & !lanes,
-                            next: later,
-                            ..group.clone()
-                        });
-                        (group.lanes, self.state.active) = (lanes, lanes);
-                        meeting_point = meeting_point.min(later);
-                        next
+                        let waiting = if yes < no { lanes & !taken } else { taken };
+                        self.park(ready(waiting, frame.clone(), yes.max(no)));
+                        (lanes, next) = (lanes & !waiting, yes.min(no));
+                        (self.state.active, meeting_point) =
+                            (lanes, meeting_point.min(yes.max(no)));
                     }
                 }
-                End::Wait(wait, next) => {
-                    (group.next, group.paused_at) = (*next, block.instruction);
-                    match self.wait(context, wait, group)? {
-                        Ok(same) => group = same,
-                        Err(halt) => return Ok(halt),
+                End::Barrier(ref barrier, target) => {
+                    let arrival = barrier.arrival(&self.state);
+                    if lanes == self.live {
+                        self.groups.push(ready(lanes, frame, target));
+                        return Ok(Halt::Paused(Pause::AtBarrier(arrival)));
                     }
-                    *next
-                }
-                End::Exit => {
-                    self.live &= !group.lanes;
+                    // It is not joined to another group, since the votes of both must be counted.
+                    let status = Status::AtBarrier(arrival);
+                    self.groups.push(Group { status, ..ready(lanes, frame, target) });
                     return Ok(Halt::Parked);
                 }
-                End::Return if group.frame.caller.is_none() => {
-                    self.live &= !group.lanes;
+                End::WarpBarrier(members, target) => {
+                    next = target;
+                    let get = |lane| self.state.registers.get(members, lane) as Mask;
+                    let absent = self.live & !lanes;
+                    if absent != 0 && lanes_of(lanes).any(|lane| get(lane) & absent != 0) {
+                        return self.wait_for_lanes(context, members, ready(lanes, frame, next));
+                    }
+                }
+                End::Exit | End::Return
+                    if matches!(block.end, End::Exit) || frame.caller.is_none() =>
+                {
+                    self.live &= !lanes;
                     return Ok(Halt::Parked);
                 }
-                end => {
-                    let frame = group.frame.clone();
-                    group = (self.transfer(grid, context, end, group))
-                        .map_err(|stop| self.fault(context, &frame, block.instruction, *stop))?;
-                    (meeting_point, code) = (self.switch_to(&group), group.frame.code);
+                ref end => {
+                    let moved =
+                        self.transfer(grid, context, end, ready(lanes, frame.clone(), next));
+                    let group =
+                        moved.map_err(|stop| self.fault(context, &frame, paused_at, *stop))?;
                     // Calls are counted too, or a tree of them could keep the turn for ever.
                     self.loops = self.loops.saturating_sub(1);
-                    if group.next >= meeting_point || self.loops == 0 {
+                    meeting_point = self.switch_to(group.lanes, &group.frame);
+                    if self.loops == 0 || group.next >= meeting_point {
                         self.park(group);
                         let is_over = self.loops == 0;
                         return Ok(if is_over {
@@ -421,30 +443,43 @@ impl<'g> Warp<'g> {
                             Halt::Parked
                         });
                     }
+                    Group { lanes, frame, next, .. } = group;
                     continue;
                 }
-            };
-            group.next = next;
+            }
             if next <= block.index {
                 self.loops = self.loops.saturating_sub(1);
                 if self.loops == 0 || self.state.idle_polls >= IDLE_POLLS {
-                    return Ok(self.interrupt(Group { paused_at: block.instruction, ..group }));
+                    return Ok(self.interrupt(ready(lanes, frame, next)));
                 }
             }
             if next >= meeting_point {
-                self.park(group);
-                return Ok(Halt::Parked);
+                // Most often it has only caught up with the lanes that skipped a branch.
+                match self.groups.last() {
+                    Some(last)
+                        if (last.next, last.status) == (next, Status::Ready)
+                            && next == meeting_point
+                            && Rc::ptr_eq(&last.frame, &frame) =>
+                    {
+                        lanes |= self.groups.pop().map_or(0, |last| last.lanes);
+                        (self.state.active, meeting_point) = (lanes, self.meeting_point(&frame));
+                    }
+                    _ => {
+                        self.park(ready(lanes, frame, next));
+                        return Ok(Halt::Parked);
+                    }
+                }
             }
         }
     }
 
-    /// Makes a group the running one, and returns its meeting point.
+    /// Makes some lanes the running ones, and returns their meeting point.
     #[inline(always)]
-    fn switch_to(&mut self, group: &Group<'g>) -> u32 {
-        self.state.active = group.lanes;
-        self.state.registers.base = group.frame.base;
-        self.state.stack_limit = group.frame.stack_limit;
-        self.meeting_point(&group.frame)
+    fn switch_to(&mut self, lanes: Mask, frame: &Frame<'g>) -> u32 {
+        self.state.active = lanes;
+        self.state.registers.base = frame.base;
+        self.state.stack_limit = frame.stack_limit;
+        self.meeting_point(frame)
     }
 
     /// Stops a group that is going round a loop.
@@ -462,55 +497,23 @@ impl<'g> Warp<'g> {
         }
     }
 
-    /// Brings a group to a barrier. Gives it back if it need not stop there.
-    #[inline(always)]
-    fn wait(
+    /// Has a group wait for the other lanes of the warp that each of its own names.
+    #[cold]
+    fn wait_for_lanes(
         &mut self,
         context: &Context<'_>,
-        wait: &Wait,
-        mut group: Group<'g>,
-    ) -> Result<Result<Group<'g>, Halt>, Box<Fault>> {
-        let registers = &self.state.registers;
-        match *wait {
-            Wait::Block { barrier, threads, waits, vote } => {
-                let get = |value| registers.get(value, first_lane(group.lanes)) as u32;
-                let count = |lanes: Mask| (lanes & group.lanes).count_ones() as u8;
-                let votes = vote.map(|predicate| registers.row::<u8>(predicate).mask());
-                let arrival = Arrival {
-                    barrier: (get(barrier) % BARRIERS as u32) as u8,
-                    waits,
-                    votes: votes.map_or([0; 2], |yes| [count(yes), count(!yes)]),
-                    // A count of zero stands for the whole block.
-                    threads: threads.map(get).filter(|threads| *threads > 0),
-                };
-                if group.lanes == self.live {
-                    self.groups.push(group);
-                    return Ok(Err(Halt::Paused(Pause::AtBarrier(arrival))));
-                }
-                // It is not joined to another group, since the votes of both must be counted.
-                group.status = Status::AtBarrier(arrival);
-                self.groups.push(group);
-            }
-            Wait::Warp { members } => {
-                let wanted = match members {
-                    Value::Constant(lanes) => lanes,
-                    _ => lanes_of(group.lanes)
-                        .fold(0, |all, lane| all | registers.get(members, lane)),
-                };
-                if wanted as Mask & self.live & !group.lanes == 0 {
-                    return Ok(Ok(group));
-                }
-                for (lanes, members) in self.split(group.lanes, members) {
-                    self.park(Group {
-                        lanes,
-                        status: Status::AtWarpBarrier(members as Mask),
-                        ..group.clone()
-                    });
-                }
-                while self.leave_warp_barrier(context)? {}
-            }
+        members: Value,
+        group: Group<'g>,
+    ) -> Result<Halt, Box<Fault>> {
+        for (lanes, members) in self.split(group.lanes, members) {
+            self.park(Group {
+                lanes,
+                status: Status::AtWarpBarrier(members as Mask),
+                ..group.clone()
+            });
         }
-        Ok(Err(Halt::Parked))
+        while self.leave_warp_barrier(context)? {}
+        Ok(Halt::Parked)
     }
 
     /// Sorts lanes by their values of an operand.

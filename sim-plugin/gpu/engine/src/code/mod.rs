@@ -51,6 +51,7 @@ pub(crate) struct Step {
 }
 
 /// Where lanes go after a basic block. Only a jump or a branch leads to an earlier one.
+#[repr(u8)]
 pub(crate) enum End {
     Jump(u32),
     /// To the first target if a predicate register is true, and otherwise to the second.
@@ -62,7 +63,9 @@ pub(crate) enum End {
         index: Value,
         targets: Vec<u32>,
     },
-    Wait(Wait, u32),
+    Barrier(Box<Barrier>, u32),
+    /// To a target, once the lanes that a mask names have come to such an end too.
+    WarpBarrier(Value, u32),
     Call(Box<Call>),
     Return,
     Exit,
@@ -77,12 +80,14 @@ pub(crate) struct Call {
     pub(crate) next: u32,
 }
 
-/// What lanes wait for.
-pub(crate) enum Wait {
-    /// A barrier of the block. `vote` is a predicate register.
-    Block { barrier: Value, threads: Option<Value>, waits: bool, vote: Option<usize> },
-    /// The lanes of their own warp that a mask names.
-    Warp { members: Value },
+/// The operands of an instruction that arrives at one of the block's barriers.
+pub(crate) struct Barrier {
+    pub(crate) number: Value,
+    /// How many threads it is for, or zero for all.
+    pub(crate) threads: Value,
+    pub(crate) waits: bool,
+    /// The predicate register with which the lanes vote.
+    pub(crate) vote: Option<usize>,
 }
 
 impl Code {
@@ -149,7 +154,7 @@ impl Translator<'_> {
             Ending::Table => {
                 End::Table { index: self.table_index()?, targets: node.successors.to_vec() }
             }
-            Ending::Wait => End::Wait(self.wait()?, next),
+            Ending::Wait => self.wait(next)?,
             Ending::Call => End::Call(Box::new(self.call(next)?)),
             Ending::Exit => End::Exit,
             Ending::Return => {

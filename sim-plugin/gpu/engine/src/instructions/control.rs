@@ -6,7 +6,7 @@ use super::memory::Address;
 use super::{B32, B64, PRED, Result, Translator};
 use crate::access::LOCAL_WINDOW;
 use crate::block::BARRIERS;
-use crate::code::{Call, End, Layout, Wait};
+use crate::code::{Barrier, Call, End, Layout};
 use crate::fault::AccessKind;
 use crate::lanes::{Class, Slot, Value};
 
@@ -78,28 +78,30 @@ impl Translator<'_> {
         self.source(index, B32)
     }
 
-    pub(crate) fn wait(&mut self) -> Result<Wait> {
+    pub(crate) fn wait(&mut self, next: u32) -> Result<End> {
         if !self.name.starts_with("bar") {
             let members = self.operands.last().ok_or("a mask of lanes is missing")?;
-            return Ok(Wait::Warp { members: self.source(members, B32)? });
+            return Ok(End::WarpBarrier(self.source(members, B32)?, next));
         }
         self.take("cta");
         self.take("aligned");
         let wait =
             match (self.take("warp"), self.take_any(&["sync", "arrive", "red"]), self.operands) {
                 (true, Some("sync"), [members]) => {
-                    Wait::Warp { members: self.source(members, B32)? }
+                    End::WarpBarrier(self.source(members, B32)?, next)
                 }
                 (false, Some("red"), [_, operands @ .., vote]) => {
                     let vote = self.source(vote, PRED)?;
                     let copy = self.temporary(PRED);
                     self.copy(copy, vote)?;
                     // The other modifiers are read when the instruction takes its result.
-                    return self.block_barrier(operands, true, Some(copy.index));
+                    return self.block_barrier(next, operands, true, Some(copy.index));
                 }
-                (false, Some("sync"), operands) => self.block_barrier(operands, true, None)?,
+                (false, Some("sync"), operands) => {
+                    self.block_barrier(next, operands, true, None)?
+                }
                 (false, Some("arrive"), operands @ [_, _]) => {
-                    self.block_barrier(operands, false, None)?
+                    self.block_barrier(next, operands, false, None)?
                 }
                 _ => return self.unknown(),
             };
@@ -109,19 +111,20 @@ impl Translator<'_> {
 
     fn block_barrier(
         &mut self,
+        next: u32,
         operands: &[Operand],
         waits: bool,
         vote: Option<usize>,
-    ) -> Result<Wait> {
+    ) -> Result<End> {
         let (barrier, threads) = match operands {
-            [barrier] => (self.source(barrier, B32)?, None),
-            [barrier, threads] => (self.source(barrier, B32)?, Some(self.source(threads, B32)?)),
+            [barrier] => (self.source(barrier, B32)?, Value::Constant(0)),
+            [barrier, threads] => (self.source(barrier, B32)?, self.source(threads, B32)?),
             _ => return self.unknown(),
         };
         if matches!(barrier, Value::Constant(number) if number >= BARRIERS as u64) {
             return Err(format!("a block has only {BARRIERS} barriers").into());
         }
-        Ok(Wait::Block { barrier, threads, waits, vote })
+        Ok(End::Barrier(Box::new(Barrier { number: barrier, threads, waits, vote }), next))
     }
 
     pub(crate) fn call(&mut self, next: u32) -> Result<Call> {

@@ -9,9 +9,20 @@ use simrun_ptx::{Operand, Type};
 use super::{B32, B64, PRED, Result, Translator, integer_of};
 use crate::block::Context;
 use crate::fault::{Cause, stop};
-use crate::lanes::{LANES, Mask, Row, Slot, Value, first_lane, lanes_of, lanes_where};
+use crate::lanes::{
+    LANES, Mask, Row, Scalar, Slot, Source, Value, first_lane, lanes_of, lanes_where,
+};
 use crate::program::DYNAMIC_SLOT;
 use crate::warp::WarpState;
+
+/// How a shuffle finds the lane to read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shuffle {
+    Up,
+    Down,
+    Butterfly,
+    Index,
+}
 
 /// A special register that has one value for a whole warp.
 type Uniform = fn(&mut WarpState, &Context<'_>, usize) -> u64;
@@ -155,35 +166,52 @@ impl Translator<'_> {
     }
 
     fn shuffle(&mut self, destination: &Operand, [a, b, c]: [&Operand; 3]) -> Result {
-        const MODES: [&str; 4] = ["up", "down", "bfly", "idx"];
-        let (Some(mode), true) =
-            (self.take_with(|it| MODES.iter().position(|mode| *mode == it)), self.take("b32"))
-        else {
-            return self.unknown();
-        };
-        let (d, in_range) = self.destinations(destination, B32)?;
-        let [a, b, c] = [self.source(a, B32)?, self.source(b, B32)?, self.source(c, B32)?];
-        // The lane to read, unless it is outside the reader's segment of the warp.
-        let partner = move |warp: &WarpState, lane: usize| {
-            let (b, c) = (
-                warp.registers.get(b, lane) as usize % LANES,
-                warp.registers.get(c, lane) as usize,
-            );
-            let segment = (c >> 8) % LANES;
-            let (first, bound) = (lane & segment, lane & segment | (c % LANES) & !segment);
-            match mode {
-                0 => lane.checked_sub(b).filter(|it| *it >= bound),
-                1 => Some(lane + b).filter(|it| *it <= bound),
-                2 => Some(lane ^ b).filter(|it| *it <= bound),
-                _ => Some(first | b & !segment).filter(|it| *it <= bound),
-            }
-        };
-        if let Some(in_range) = in_range {
-            self.across_lanes(in_range, move |warp, lane| partner(warp, lane).is_some().into());
-        }
-        self.across_lanes(d, move |warp, lane| {
-            warp.registers.get(a, partner(warp, lane).unwrap_or(lane))
+        let mode = self.take_with(|mode| match mode {
+            "up" => Some(Shuffle::Up),
+            "down" => Some(Shuffle::Down),
+            "bfly" => Some(Shuffle::Butterfly),
+            "idx" => Some(Shuffle::Index),
+            _ => None,
         });
+        let Some(mode) = mode.filter(|_| self.take("b32")) else { return self.unknown() };
+        let (d, in_range) = self.destinations(destination, B32)?;
+        let mut source = |operand| Source::<u32>::new(self.source(operand, B32)?);
+        let [a, b, c] = [source(a)?, source(b)?, source(c)?];
+        self.push_vectorised::<u32>(
+            #[inline(always)]
+            move |warp: &mut WarpState, _: &mut Context<'_>| {
+                let [a, b, c] =
+                    [a.read(&warp.registers), b.read(&warp.registers), c.read(&warp.registers)];
+                // Each lane reads its partner, unless that is outside its segment of the warp.
+                let (b, segment) =
+                    (|lane: usize| b.0[lane] & 31, |lane: usize| c.0[lane] >> 8 & 31);
+                let first = |lane: usize| lane as u32 & segment(lane);
+                let bounds =
+                    Row::from_fn(|lane| (first(lane) | c.0[lane] & 31 & !segment(lane)) as i32);
+                let partners = match mode {
+                    Shuffle::Up => Row::from_fn(|lane| lane as i32 - b(lane) as i32),
+                    Shuffle::Down => Row::from_fn(|lane| (lane as u32 + b(lane)) as i32),
+                    Shuffle::Butterfly => Row::from_fn(|lane| (lane as u32 ^ b(lane)) as i32),
+                    Shuffle::Index => {
+                        Row::from_fn(|lane| (first(lane) | b(lane) & !segment(lane)) as i32)
+                    }
+                };
+                let (low, high) =
+                    if mode == Shuffle::Up { (&bounds, &partners) } else { (&partners, &bounds) };
+                let is_inside = |lane: usize| low.0[lane] <= high.0[lane];
+                let read =
+                    Row::from_fn(
+                        |lane| if is_inside(lane) { partners.0[lane] } else { lane as i32 },
+                    );
+                let values = Row::from_fn(|lane| a.0[read.0[lane] as usize % LANES]);
+                warp.registers.row_mut(d.index).update(warp.active, &values);
+                if let Some(in_range) = in_range {
+                    let flags = Row::from_fn(|lane| is_inside(lane).into_cell());
+                    warp.registers.row_mut(in_range.index).update(warp.active, &flags);
+                }
+                Ok(())
+            },
+        );
         Ok(())
     }
 
