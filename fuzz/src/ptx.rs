@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use simrun_gpu_engine::{Gpu, Launch, Program};
+use simrun_gpu_engine::{Gpu, Launch, Memory, Program};
 use simrun_ptx::{Definition, Module, Operand};
 
 /// Panics if the input breaks a promise.
@@ -26,7 +26,10 @@ pub fn kernels_run(input: &[u8]) -> usize {
     let is_finite = modules.iter().all(is_sure_to_end);
     let names: Vec<_> =
         modules.iter().flat_map(|it| &it.symbols).map(|it| it.name.clone()).collect();
-    let memory = Arc::default();
+    let memory = Arc::<Memory>::default();
+    if input.len().is_multiple_of(2) {
+        memory.start_checking();
+    }
     let gpu = Gpu::new(Arc::clone(&memory), 0);
     let Ok(program) = Program::load(&gpu, modules) else { return 0 };
     if program.translate_all().is_err() || !is_finite {
@@ -42,7 +45,11 @@ pub fn kernels_run(input: &[u8]) -> usize {
         seed: Some(0),
         print: Arc::new(|_| ()),
     };
-    names.iter().filter_map(|name| gpu.run(launch(program.kernel(name)?)).ok()).count()
+    names
+        .iter()
+        .filter_map(|name| program.kernel(name))
+        .filter(|it| gpu.run(launch(it.clone())).fault.is_none())
+        .count()
 }
 
 /// Whether a module only jumps forwards, and has too few calls for a large tree of them.

@@ -91,3 +91,31 @@ pub fn mapped_at(address: usize) -> Option<(Range<usize>, bool)> {
         is_wanted.then(|| (addresses, permissions.starts_with("rw")))
     })
 }
+
+/// What a thread is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It runs, or waits for a processor.
+    Running,
+    /// It waits for a time, or for something that can come from outside the process.
+    Sleeping,
+    /// It has ended, or waits without a time limit for another thread of the process.
+    Blocked,
+}
+
+/// The id, the name and the activity of each thread of this process, if the system tells.
+pub fn thread_activities() -> Option<Vec<(i32, String, Activity)>> {
+    let describe = |folder: io::Result<fs::DirEntry>| {
+        let folder = folder.ok()?;
+        let read = |file| fs::read_to_string(folder.path().join(file)).ok();
+        // The file has the number of the call that the thread is in, and that call's arguments.
+        let activity = match read("syscall")?.split_whitespace().collect::<Vec<_>>()[..] {
+            [call, _, _, _, "0x0", ..] if call.parse() == Ok(libc::SYS_futex) => Activity::Blocked,
+            ["-1", "0x0", "0x0"] => Activity::Blocked,
+            ["running" | "-1", ..] => Activity::Running,
+            _ => Activity::Sleeping,
+        };
+        Some((folder.file_name().to_str()?.parse().ok()?, read("comm")?, activity))
+    };
+    fs::read_dir("/proc/self/task").ok()?.map(describe).collect()
+}

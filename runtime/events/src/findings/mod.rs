@@ -29,5 +29,7 @@ pub const UNTESTED_STATUS: i32 = 2;
 pub const REPORT_VARIABLE: &str = "SIMRUN_REPORT";
 /// The variable that names the file of the [`Suppressions`].
 pub const SUPPRESS_VARIABLE: &str = "SIMRUN_SUPPRESS";
+/// The variable that turns on the virtual GPU's checks, for a program that was built without them.
+pub const CHECK_VARIABLE: &str = "SIMRUN_CHECK";
 /// What fills new device memory: huge as a float, negative as an integer, and no address.
 pub const POISON: u8 = 0xfb;

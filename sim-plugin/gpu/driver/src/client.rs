@@ -104,7 +104,11 @@ impl Client {
     /// Simrun's runtime adds the construct and its variables when the call returns to it. That needs
     /// the thread of the construct, which `is_in_call` says that this is. Otherwise the program ends.
     pub fn report(&self, raw: RawFinding, gpu: usize, is_in_call: bool) {
-        let mut raw = RawFinding { fails_operation: true, ..raw };
+        self.send(RawFinding { fails_operation: true, ..raw }, gpu, is_in_call);
+    }
+
+    /// Reports any mistake. The program ends only after one that makes a call fail.
+    pub fn send(&self, mut raw: RawFinding, gpu: usize, is_in_call: bool) {
         if self.is_attached && is_in_call {
             return raw.send_or_print(self.reporter, Urgency::OnReturn);
         }
@@ -112,7 +116,8 @@ impl Client {
             raw.callers = Stack::of_caller();
         }
         raw.device = (!self.is_attached).then_some(gpu as u32);
-        raw.send_or_print(self.reporter, Urgency::Fatal);
+        let urgency = if raw.fails_operation { Urgency::Fatal } else { Urgency::Now };
+        raw.send_or_print(self.reporter, urgency);
     }
 }
 

@@ -9,6 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, OnceLock};
 
+use simrun_events::findings::CHECK_VARIABLE;
 use simrun_events::tally::Count;
 use simrun_gpu_engine::Memory;
 use simrun_scenario::config::{self, Config, Schedule};
@@ -80,6 +81,9 @@ impl State {
             self.gpus = GpuModel::all_in(&config, &self.client);
             self.seed = (config.schedule != Schedule::Free).then_some(config.seed);
             self.client.refuse_unsupported(&config);
+            if std::env::var_os(CHECK_VARIABLE).is_some_and(|value| value == "1") {
+                MEMORY.start_checking();
+            }
         }
         self.client.note_gcc_program();
         if self.gpus.is_empty() {

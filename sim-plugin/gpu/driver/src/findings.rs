@@ -20,7 +20,7 @@ pub fn classify(address: usize, gpu: Option<usize>) -> AddressKind {
     kind_of(address, &MEMORY.locate(address), gpu)
 }
 
-fn kind_of(address: usize, place: &Place, gpu: Option<usize>) -> AddressKind {
+pub fn kind_of(address: usize, place: &Place, gpu: Option<usize>) -> AddressKind {
     let (&Extent { start, size, gpu: owner, ref usage }, is_live) = match place {
         Place::Live(extent) | Place::Shared(Some(extent)) => (extent, true),
         Place::Freed(extent) => (extent, false),
@@ -46,7 +46,7 @@ fn kind_of(address: usize, place: &Place, gpu: Option<usize>) -> AddressKind {
 }
 
 /// The variable of an image that a place is in or beside.
-fn variable_at(place: &Place) -> Option<Variable> {
+pub fn variable_at(place: &Place) -> Option<Variable> {
     let (Place::Live(extent) | Place::Shared(Some(extent))) = place else { return None };
     let (Usage::Variable(name) | Usage::Constant(name)) = &extent.usage else { return None };
     Some(Variable { name: Some(name.to_string()), bytes: extent.size, mapped_at: None })
@@ -174,7 +174,7 @@ fn bad_access(
 
 /// "GPU thread 5 of block 2". These are not OpenMP's numbers, since a runtime may set threads aside.
 /// It has all three dimensions if the launch uses them.
-fn describe_thread(ThreadId { block, thread }: &ThreadId) -> String {
+pub fn describe_thread(ThreadId { block, thread }: &ThreadId) -> String {
     let place = |place: &[u32; 3]| match place {
         [x, 0, 0] => x.to_string(),
         [x, y, z] => format!("({x}, {y}, {z})"),

@@ -15,6 +15,7 @@
 //! | `stream` | Queued work, events, and when the work runs |
 //! | `module` | Loading images and launching their kernels |
 //! | `findings` | A kernel's faults, and the host's use of device addresses, as findings |
+//! | `violations` | What `--check` finds inside a kernel, as findings |
 //! | `probe`, `testing` | What a test can see and change |
 
 mod api;
@@ -29,6 +30,7 @@ mod probe;
 mod stream;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod violations;
 
 pub use api::signatures;
 pub use device::GpuModel;

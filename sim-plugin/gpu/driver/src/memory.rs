@@ -262,12 +262,13 @@ impl Driver {
         is_in_call: bool,
     ) -> Outcome {
         let work = || {
-            let (target, _view) = to.bytes(len)?;
+            let ((target, written), mut read) = (to.bytes(len)?, None);
             // SAFETY: a view keeps its bytes alive, and the program answers for its own.
             unsafe {
                 match source {
                     Source::Memory(from) => {
-                        let (bytes, _view) = from.bytes(len)?;
+                        let bytes;
+                        (bytes, read) = from.bytes(len)?;
                         target.copy_from(bytes, len);
                     }
                     Source::Staged(bytes) => target.copy_from(bytes.as_ptr(), len),
@@ -280,6 +281,7 @@ impl Driver {
                     }
                 }
             }
+            written.inspect(|written| written.note_written(len, read.as_ref()));
             Ok(())
         };
         self.unlocked(work).map_err(|at: usize| {

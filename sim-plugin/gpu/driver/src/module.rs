@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use simrun_events::findings::{Frame, Stack};
+use simrun_events::findings::{Frame, RawFinding, Stack};
 use simrun_events::tally::Count;
 use simrun_gpu_engine::{Cause, Gpu, Kernel, Launch, LoadError, Program};
 use simrun_image::Target;
@@ -13,10 +13,10 @@ use crate::client::stop_untested;
 use crate::cuda::Outcome;
 use crate::cuda::status::*;
 use crate::device::{MAX_BLOCK, MAX_GRID, SHARED_BYTES, SHARED_BYTES_ON_REQUEST};
-use crate::driver::{Driver, Handle, State};
-use crate::findings;
+use crate::driver::{Driver, Handle, MEMORY, State};
 use crate::probe::LaunchRecord;
 use crate::stream::Work;
+use crate::{findings, violations};
 
 /// Starts the image that a link produces. The text of each module follows with a zero after it, and
 /// then one more zero.
@@ -81,6 +81,9 @@ fn read(engine: &Gpu, image: &[u8], sm: Option<u32>) -> Result<Arc<Program>, Ref
         Some(texts) => texts.split(|byte| *byte == 0).filter(|text| !text.is_empty()).collect(),
         None => vec![image],
     };
+    if simrun_ptx::embedded::is_checked(image) {
+        MEMORY.start_checking();
+    }
     let mut modules = Vec::new();
     for image in images {
         let target = Target::of(image);
@@ -156,7 +159,23 @@ impl Driver {
             write_output(&mut lock(&output));
             outcome
         });
-        let Err(fault) = outcome else { return Ok(()) };
+        for violation in &outcome.violations {
+            match violations::finding(violation, gpu) {
+                Some(raw) => self.client.send(
+                    RawFinding { callers: callers.clone(), ..raw },
+                    gpu,
+                    is_in_call,
+                ),
+                None => simrun_sys::print(
+                    "warning",
+                    format_args!(
+                        "the kernel {} made more accesses than the checker could remember, so it may have races that were not found",
+                        record.kernel
+                    ),
+                ),
+            }
+        }
+        let Some(fault) = outcome.fault else { return Ok(()) };
         if let Cause::Unsupported(_) | Cause::BadLaunch(_) = fault.cause {
             let name = &record.kernel;
             stop_untested(format_args!(

@@ -4,19 +4,24 @@
 //! address of the process. As on a GPU, one address in those windows means different bytes to
 //! different blocks or threads.
 
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use simrun_events::findings::POISON;
 use simrun_ptx::Space;
 
 use crate::block::Context;
+use crate::check::Lookalikes;
 use crate::fault::{AccessKind, Cause, StepResult, stop};
 use crate::grid::Grid;
 use crate::lanes::{LANES, Mask, Row, Scalar, first_lane, lanes_of, lanes_where};
 use crate::memory::{Allocation, Place, Usage};
 use crate::warp::WarpState;
+
+/// How far ahead of a load is the data of a warp that runs soon.
+const PREFETCH_BYTES: u64 = 1024;
 
 const WINDOW_BITS: u32 = 48;
 pub(crate) const SHARED_WINDOW: u64 = 1 << WINDOW_BITS;
@@ -120,6 +125,12 @@ impl Regions {
         }
     }
 
+    /// The lookalikes of the allocation that an access has just used, if the checks follow that one.
+    pub(crate) fn lookalikes_at(&self, address: u64) -> Option<&Mutex<Lookalikes>> {
+        let allocation = self.known.range(..=address).next_back()?.1.1.as_ref()?;
+        allocation.lookalikes.as_ref().filter(|_| allocation.extent.holds(address as usize, 1))
+    }
+
     #[inline(never)]
     fn find(&mut self, grid: &Grid, address: u64, access: &Access) -> Option<Region> {
         let region = match self.known.range(..=address).next_back() {
@@ -170,7 +181,7 @@ impl Regions {
 ///
 /// They are interleaved in words of eight bytes. Lanes nearly always use the same address of their
 /// own stacks, and then they use one row.
-#[derive(Clone)]
+#[derive(Hash)]
 pub(crate) struct Stacks {
     words: Vec<Row<u64>>,
     /// The first address of each that is not in use.
@@ -191,6 +202,16 @@ impl Stacks {
         let rows = top.div_ceil(8) as usize;
         if self.words.len() < rows {
             self.words.resize(rows, Row::splat(u64::from_ne_bytes([POISON; 8])));
+        }
+    }
+
+    /// Fills the words that some lanes have just added to their stacks, from `starts` on, with poison.
+    pub(crate) fn poison(&mut self, lanes: Mask, starts: &Row<u64>) {
+        for lane in lanes_of(lanes) {
+            let words = starts.0[lane].div_ceil(8) as usize..self.tops.0[lane].div_ceil(8) as usize;
+            self.words[words]
+                .iter_mut()
+                .for_each(|row| row.0[lane] = u64::from_ne_bytes([POISON; 8]));
         }
     }
 
@@ -355,6 +376,11 @@ impl Context<'_> {
             return self.load_uniform::<T>(warp, address, access);
         }
         if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
+            // Kernels stride through memory in a way that the processor's own prefetcher misses.
+            for line in (PREFETCH_BYTES..).step_by(64).take(size_of::<T>().div_ceil(2)) {
+                // SAFETY: a prefetch of any address is harmless.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>((bytes + line) as *const i8) };
+            }
             // SAFETY: a region holds the bytes of all lanes.
             let words = unsafe { (bytes as *const [T; LANES]).read() };
             return Ok(Row::from_fn(|lane| words[lane].into_cell()));
@@ -413,6 +439,29 @@ impl Context<'_> {
         for lane in lanes_of(warp.active) {
             // SAFETY: the lane has a valid address.
             unsafe { T::write(bytes.0[lane], values.0[lane]) };
+        }
+        Ok(())
+    }
+
+    /// Stores as [`Self::store`] does, and notes each change in the journal.
+    #[cold]
+    pub(crate) fn store_with_journal<T: Word>(
+        &mut self,
+        warp: &mut WarpState,
+        addresses: &Row<u64>,
+        values: &Row<T::Cell>,
+        access: &Access,
+    ) -> StepResult {
+        for lane in lanes_of(warp.active) {
+            let bytes = self.translate_one(&mut warp.stacks, lane, addresses.0[lane], access)?;
+            // SAFETY: the address has just been checked.
+            let old = unsafe { T::read(bytes) };
+            // SAFETY: likewise.
+            unsafe { T::write(bytes, values.0[lane]) };
+            self.note_change(
+                addresses.0[lane],
+                [old, values.0[lane]].map(|it| T::from_cell(it).into()),
+            );
         }
         Ok(())
     }

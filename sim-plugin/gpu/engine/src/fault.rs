@@ -17,6 +17,12 @@ pub struct Fault {
     pub exhausted_heap: Option<usize>,
 }
 
+impl Fault {
+    pub(crate) fn new(cause: Cause, thread: ThreadId, stack: Vec<SourceFrame>) -> Box<Self> {
+        Box::new(Self { cause, thread, stack, exhausted_heap: None })
+    }
+}
+
 /// A thread of a kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThreadId {
@@ -108,6 +114,13 @@ pub enum Deadlock {
     Barrier,
     /// They wait at a warp's shuffle, vote or barrier for lanes that wait somewhere else.
     Warp,
+    /// They go round a loop for ever, since nobody is left who could change what they read.
+    Loop {
+        /// How many blocks are resident.
+        resident: u64,
+        /// How many more cannot start until one of those ends.
+        unstarted: u64,
+    },
 }
 
 impl fmt::Display for Cause {
@@ -128,15 +141,22 @@ impl fmt::Display for Cause {
             Self::Deadlock(Deadlock::Warp) => {
                 f.write_str("threads wait for others of their warp, which wait somewhere else")
             }
+            Self::Deadlock(Deadlock::Loop { .. }) => {
+                f.write_str("threads wait in a loop for a change that nobody is left to make")
+            }
             Self::Unsupported(error) => error.fmt(f),
         }
     }
 }
 
-/// A fault as a step knows it. The warp adds the rest.
-pub(crate) struct Stop {
-    pub(crate) lane: usize,
-    pub(crate) cause: Cause,
+/// Why a step has not simply ended. The warp adds the thread's stack to either.
+pub(crate) enum Stop {
+    Fault {
+        lane: usize,
+        cause: Cause,
+    },
+    /// The checks have found the first violation by this pair of sites. The kernel goes on.
+    Violation([u32; 2]),
 }
 
 /// It is boxed so that the common result fits a register.
@@ -144,5 +164,5 @@ pub(crate) type StepResult<T = ()> = Result<T, Box<Stop>>;
 
 #[cold]
 pub(crate) fn stop<T>(lane: usize, cause: Cause) -> StepResult<T> {
-    Err(Box::new(Stop { lane, cause }))
+    Err(Box::new(Stop::Fault { lane, cause }))
 }

@@ -18,7 +18,9 @@ use simrun_sys::lock;
 
 use crate::access::{Regions, SHARED_WINDOW};
 use crate::block::{Block, Progress};
-use crate::fault::{Cause, Fault, ThreadId};
+use crate::check::{GridChecks, Violation};
+use crate::deadlock::Entry;
+use crate::fault::{Cause, Deadlock, Fault, ThreadId};
 use crate::lanes::LANES;
 use crate::memory::{Extent, Memory, Usage};
 use crate::program::{DYNAMIC_SLOT, Kernel, Program, shared_address, shared_slot};
@@ -28,6 +30,12 @@ const TIME_ALONE: Duration = Duration::from_micros(100);
 /// After this many slices, a block that has not ended lets others run, in case it waits for them in
 /// a way that is not recognised.
 const SLICES_BEFORE_SHARING: u32 = 256;
+/// After this many, and again and again, it is probed.
+const SLICES_BEFORE_PROBING: u32 = 64;
+/// A core whose blocks have only waited for this long probes them.
+const TIME_BEFORE_PROBING: Duration = Duration::from_millis(50);
+/// How long a core whose blocks are stuck rests before it looks again.
+const REST: Duration = Duration::from_millis(1);
 /// How many blocks a seeded run interleaves when none of them is waiting.
 const INTERLEAVED_BLOCKS: usize = 8;
 
@@ -119,18 +127,30 @@ impl Gpu {
     }
 
     /// Runs a kernel to its end, on this thread and on others. Several may run at once.
-    pub fn run(self: &Arc<Self>, launch: Launch) -> Result<(), Box<Fault>> {
-        let grid = Arc::new(Grid::new(self.clone(), launch).map_err(|reason| Fault {
-            cause: Cause::BadLaunch(reason),
-            thread: ThreadId::default(),
-            stack: Vec::new(),
-            exhausted_heap: None,
-        })?);
+    pub fn run(self: &Arc<Self>, launch: Launch) -> Outcome {
+        let grid = match Grid::new(self.clone(), launch) {
+            Ok(grid) => Arc::new(grid),
+            Err(reason) => {
+                let fault = Fault::new(Cause::BadLaunch(reason), ThreadId::default(), Vec::new());
+                return Outcome { violations: Vec::new(), fault: Some(fault) };
+            }
+        };
         let others = WaitGroup::new();
         Core::new(&grid).work(&others);
         others.wait();
-        lock(&grid.fault).take().map_or(Ok(()), Err)
+        let violations = grid.checks.as_ref().map_or_else(Vec::new, |checks| checks.finish(&grid));
+        Outcome { violations, fault: lock(&grid.fault).take() }
     }
+}
+
+/// How a launch has gone.
+#[derive(Debug)]
+#[must_use]
+pub struct Outcome {
+    /// What the checks have found, if the program is checked.
+    pub violations: Vec<Violation>,
+    /// What has ended the kernel early.
+    pub fault: Option<Box<Fault>>,
 }
 
 /// What the cores that run one launch share.
@@ -153,6 +173,7 @@ pub(crate) struct Grid {
     fault: Mutex<Option<Box<Fault>>>,
     is_stopped: AtomicBool,
     pub(crate) has_exhausted_heap: AtomicBool,
+    pub(crate) checks: Option<GridChecks>,
 }
 
 impl Grid {
@@ -184,8 +205,15 @@ impl Grid {
             end = start + if slot == DYNAMIC_SLOT { *shared_bytes } else { size.unwrap_or(0) };
             start..end
         });
+        // A kernel that reaches all of the host's memory may use any amount.
+        let in_use = || if settings.reaches_host { usize::MAX } else { gpu.memory.live_bytes() };
         Ok(Self {
             shared: shared.collect(),
+            checks: kernel
+                .0
+                .program
+                .is_checked
+                .then(|| GridChecks::new(blocks, threads as usize, in_use())),
             gpu,
             launch,
             settings,
@@ -246,12 +274,14 @@ struct Core<'g> {
     /// Blocks that have ended. Their memory is used again.
     spare: Vec<Block<'g>>,
     dice: Option<Dice>,
+    entry: Entry<'g>,
 }
 
 impl<'g> Core<'g> {
     fn new(grid: &'g Arc<Grid>) -> Self {
         let dice = grid.launch.seed.map(|seed| Dice(Pcg64Mcg::seed_from_u64(seed)));
-        Self { grid, regions: Regions::new(), blocks: VecDeque::new(), spare: Vec::new(), dice }
+        let (regions, entry) = (Regions::new(), grid.gpu.memory.cores.enter());
+        Self { grid, regions, blocks: VecDeque::new(), spare: Vec::new(), dice, entry }
     }
 
     fn work(mut self, others: &WaitGroup) {
@@ -266,8 +296,8 @@ impl<'g> Core<'g> {
 
     fn run_blocks(&mut self, others: &WaitGroup) -> Result<(), Box<Fault>> {
         let mut may_recruit = self.dice.is_none();
-        // How many slices in a row have only waited.
-        let mut waits = 0;
+        // How many slices in a row have only waited, and since when no new block has fitted.
+        let (mut waits, mut idle_since) = (0, None);
         while !self.grid.is_stopped.load(Relaxed) {
             let fewest = if self.dice.is_some() { INTERLEAVED_BLOCKS } else { 1 };
             while self.blocks.len() < fewest && self.start_block()? {}
@@ -277,17 +307,29 @@ impl<'g> Core<'g> {
             let Some(block) = self.blocks.front_mut() else { break };
             self.regions.refresh(self.grid);
             let progress = block.run_slice(self.grid, &mut self.regions, self.dice.as_mut())?;
-            waits = if progress == Progress::Waiting { waits + 1 } else { 0 };
+            let slices = block.slices;
+            (waits, idle_since) =
+                if progress == Progress::Waiting { (waits + 1, idle_since) } else { (0, None) };
             match progress {
-                Progress::Ended => {
-                    self.spare.extend(self.blocks.pop_front());
-                    self.grid.ended.fetch_add(1, Release);
+                Progress::Ended => self.end_block(),
+                Progress::Running if slices.is_multiple_of(SLICES_BEFORE_SHARING) => {
+                    _ = self.give_way()?
                 }
-                Progress::Running if !block.slices.is_multiple_of(SLICES_BEFORE_SHARING) => {}
-                Progress::Running | Progress::Waiting => {
-                    self.blocks.rotate_left(1);
-                    if !self.start_block()? && waits >= self.blocks.len() {
+                Progress::Running if slices.is_multiple_of(SLICES_BEFORE_PROBING) => {
+                    self.while_stuck()?
+                }
+                Progress::Running => {}
+                Progress::Waiting | Progress::Stuck => {
+                    if !self.give_way()? && waits >= self.blocks.len() {
                         std::thread::yield_now();
+                        // A seeded run has no other core to wait for, and must not depend on the time.
+                        if self.dice.is_some()
+                            || idle_since.get_or_insert_with(Instant::now).elapsed()
+                                > TIME_BEFORE_PROBING
+                        {
+                            self.while_stuck()?;
+                            (waits, idle_since) = (0, None);
+                        }
                     }
                 }
             }
@@ -298,6 +340,57 @@ impl<'g> Core<'g> {
             }
         }
         Ok(())
+    }
+
+    /// Probes one block after another, for as long as they are stuck. Fails if that is a deadlock.
+    fn while_stuck(&mut self) -> Result<(), Box<Fault>> {
+        let (mut era, mut stuck) = (self.entry.era(), 0);
+        while let Some(block) =
+            self.blocks.front_mut().filter(|_| !self.grid.is_stopped.load(Relaxed))
+        {
+            self.regions.refresh(self.grid);
+            match block.probe(self.grid, &mut self.regions)? {
+                Progress::Stuck => stuck += 1,
+                Progress::Waiting => {
+                    self.entry.note_progress();
+                    (era, stuck) = (self.entry.era(), 0);
+                }
+                Progress::Running => break,
+                Progress::Ended => {
+                    self.end_block();
+                    break;
+                }
+            }
+            if self.give_way()? {
+                self.entry.note_progress();
+            } else if stuck >= self.blocks.len() {
+                if self.entry.note_stuck(era) {
+                    return Err(self.deadlock());
+                }
+                std::thread::sleep(REST);
+                (era, stuck) = (self.entry.era(), 0);
+            }
+        }
+        self.entry.note_progress();
+        Ok(())
+    }
+
+    fn deadlock(&mut self) -> Box<Fault> {
+        let (started, ended) = (self.grid.started.load(Relaxed), self.grid.ended.load(Relaxed));
+        let deadlock =
+            Deadlock::Loop { resident: started - ended, unstarted: self.grid.blocks - started };
+        self.blocks[0].fault(self.grid, &mut self.regions, Cause::Deadlock(deadlock))
+    }
+
+    fn end_block(&mut self) {
+        self.spare.extend(self.blocks.pop_front());
+        self.grid.ended.fetch_add(1, Release);
+    }
+
+    /// Puts the running block last. Says whether a new one could take its place.
+    fn give_way(&mut self) -> Result<bool, Box<Fault>> {
+        self.blocks.rotate_left(1);
+        self.start_block()
     }
 
     /// Makes another block resident, as the next to run. Says whether it could.

@@ -121,7 +121,7 @@ impl From<Slot> for Value {
 }
 
 /// The registers of all the functions that a warp's lanes are in.
-#[derive(Clone, Default)]
+#[derive(Default, Hash)]
 pub(crate) struct Registers {
     flags: Vec<Row<u8>>,
     narrow: Vec<Row<u32>>,

@@ -6,11 +6,13 @@
 //! A function is translated when it is first called (`code`). Each of its instructions becomes a few
 //! closures, called steps, which work on all 32 lanes of a warp under a mask (`instructions`,
 //! `lanes`). A warp is therefore plain data. `warp` decides which of its lanes go next, `block` which
-//! warp, and `grid` which block, on which core.
+//! warp, and `grid` which block, on which core. `deadlock` and `check` watch them.
 
 mod access;
 mod block;
+mod check;
 mod code;
+mod deadlock;
 mod fault;
 mod grid;
 mod instructions;
@@ -20,7 +22,8 @@ mod memory;
 mod program;
 mod warp;
 
+pub use check::{Party, Race, Violation};
 pub use fault::{AccessKind, Cause, Deadlock, Fault, SourceFrame, ThreadId};
-pub use grid::{Gpu, Launch, Print, Settings};
+pub use grid::{Gpu, Launch, Outcome, Print, Settings};
 pub use memory::{Extent, Memory, Place, Usage, View};
 pub use program::{Kernel, LoadError, Program};

@@ -10,11 +10,14 @@ use std::cell::UnsafeCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use simrun_events::findings::POISON;
-use simrun_sys::{Access, Mapping, lock, read, write};
+use simrun_sys::{Access, Mapping, PAGE, lock, read, write};
+
+use crate::check::Lookalikes;
+use crate::deadlock::Cores;
 
 /// How many addresses are reserved at a time.
 const RESERVATION: usize = 1 << 30;
@@ -107,6 +110,8 @@ pub(crate) struct Allocation {
     /// The ends of the runs of bytes that are ready for use, by their starts. The other bytes have
     /// yet to be poisoned. Both are offsets.
     ready: Mutex<BTreeMap<usize, usize>>,
+    /// The bytes that hold the value of poison and are defined, if the checks follow this allocation.
+    pub(crate) lookalikes: Option<Mutex<Lookalikes>>,
     _storage: Storage,
 }
 
@@ -115,6 +120,17 @@ pub(crate) struct Allocation {
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
+    /// An allocation whose first bytes are `ready`.
+    fn new(extent: Extent, bytes: usize, storage: Storage, ready: usize) -> Self {
+        Self {
+            extent,
+            bytes,
+            ready: Mutex::new([(0, ready)].into()),
+            lookalikes: None,
+            _storage: storage,
+        }
+    }
+
     /// Makes some of its bytes ready for use. Returns the offsets of all ready bytes around them.
     pub(crate) fn prepare(&self, offsets: Range<usize>) -> Range<usize> {
         let mut ready = lock(&self.ready);
@@ -156,6 +172,25 @@ impl View {
         (self.allocation.bytes + self.offset) as *mut u8
     }
 
+    /// Tells the checks that the host has written `len` bytes here, from its own memory or from
+    /// another view. Bytes that were undefined there stay so.
+    pub fn note_written(&self, len: usize, source: Option<&Self>) {
+        let Some(lookalikes) = &self.allocation.lookalikes else { return };
+        assert!(len <= self.extent().size - self.offset);
+        // SAFETY: the allocation has these bytes. A kernel that writes them meanwhile is in a race.
+        let bytes = unsafe { std::slice::from_raw_parts(self.as_ptr(), len) };
+        let address = |view: &Self, offset| (view.extent().start + view.offset + offset) as u64;
+        let is_defined = |offset: &usize| match source
+            .and_then(|it| Some((it, it.allocation.lookalikes.as_ref()?)))
+        {
+            Some((source, lookalikes)) => lock(lookalikes).has_any(address(source, *offset), 1),
+            None => true,
+        };
+        for offset in memchr::memchr_iter(POISON, bytes).filter(is_defined) {
+            lock(lookalikes).add(address(self, offset), 1);
+        }
+    }
+
     /// The whole allocation.
     pub fn extent(&self) -> &Extent {
         &self.allocation.extent
@@ -168,11 +203,15 @@ pub struct Memory {
     state: RwLock<State>,
     /// How many allocations have been freed. A kernel forgets what it has looked up when it changes.
     frees: AtomicU64,
+    is_checked: AtomicBool,
+    pub(crate) cores: Cores,
 }
 
 #[derive(Default)]
 struct State {
     live: BTreeMap<usize, Arc<Allocation>>,
+    /// The size of all those.
+    live_bytes: usize,
     /// The latest frees, the last one last.
     freed: VecDeque<Extent>,
     reservations: Vec<Mapping>,
@@ -203,14 +242,29 @@ impl State {
         Ok(start)
     }
 
-    fn add(&mut self, extent: Extent, bytes: usize, storage: Storage, ready: usize) -> usize {
-        let (start, ready) = (extent.start, Mutex::new([(0, ready)].into()));
-        self.live.insert(start, Arc::new(Allocation { extent, bytes, ready, _storage: storage }));
+    fn add(&mut self, allocation: Allocation) -> usize {
+        let Extent { start, size, .. } = allocation.extent;
+        self.live_bytes += size;
+        self.live.insert(start, Arc::new(allocation));
         start
     }
 }
 
 impl Memory {
+    /// Turns on the checks for races and undefined reads, for what is loaded and allocated from now on.
+    pub fn start_checking(&self) {
+        self.is_checked.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether they are on.
+    pub fn is_checked(&self) -> bool {
+        self.is_checked.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn live_bytes(&self) -> usize {
+        read(&self.state).live_bytes
+    }
+
     /// Allocates memory on a GPU, and returns its device address. Its bytes start as poison.
     pub fn allocate(&self, gpu: u32, size: usize) -> io::Result<usize> {
         self.allocate_for(Usage::Buffer, Some(gpu), size, ALIGNMENT)
@@ -267,9 +321,15 @@ impl Memory {
             (pages.start(), Storage::Pages(pages), if is_poisoned { 0 } else { size })
         };
         let mut state = write(&self.state);
-        let start = if gpu.is_some() { state.place(whole, align.max(16))? } else { bytes };
+        // The shadow of a page is cheapest if its data comes first.
+        let align = align.max(if self.is_checked() { PAGE } else { 16 });
+        let start = if gpu.is_some() { state.place(whole, align)? } else { bytes };
         let extent = Extent { start: start + offset, size, gpu, usage };
-        Ok(state.add(extent, bytes + offset, storage, ready))
+        let lookalikes = (is_poisoned && self.is_checked()).then(Mutex::default);
+        Ok(state.add(Allocation {
+            lookalikes,
+            ..Allocation::new(extent, bytes + offset, storage, ready)
+        }))
     }
 
     /// Lets kernels use some of the host's own memory, until it is passed to [`Self::free`].
@@ -280,13 +340,14 @@ impl Memory {
     pub unsafe fn register_host(&self, addresses: Range<usize>) {
         let (start, size) = (addresses.start, addresses.len());
         let extent = Extent { start, size, gpu: None, usage: Usage::Buffer };
-        write(&self.state).add(extent, start, Storage::None, size);
+        write(&self.state).add(Allocation::new(extent, start, Storage::None, size));
     }
 
     /// Frees the allocation that starts at an address, and returns what it was.
     pub fn free(&self, start: usize) -> Option<Extent> {
         let mut state = write(&self.state);
         let extent = state.live.remove(&start)?.extent.clone();
+        state.live_bytes -= extent.size;
         self.frees.fetch_add(1, Ordering::Release);
         // The host may use the addresses of its own memory again at once.
         if extent.gpu.is_some() {

@@ -10,6 +10,7 @@ use simrun_ptx::{
 };
 
 use crate::access::window_of;
+use crate::check::{Sites, is_runtime_variable};
 use crate::code::Code;
 use crate::fault::SourceFrame;
 use crate::grid::Gpu;
@@ -72,6 +73,10 @@ pub struct Program {
     /// The name of the variable in each slot of shared memory.
     pub(crate) shared_names: Vec<Arc<str>>,
     allocations: Vec<usize>,
+    /// Whether its code has the checks' steps, and what those need.
+    pub(crate) is_checked: bool,
+    pub(crate) sites: Sites,
+    runtime_slots: Vec<bool>,
 }
 
 impl Program {
@@ -91,6 +96,9 @@ impl Program {
             first_function: 0,
             shared_names: vec!["dynamic shared memory".into()],
             allocations: Vec::new(),
+            is_checked: gpu.memory.is_checked(),
+            sites: Sites::default(),
+            runtime_slots: Vec::new(),
         };
         let code_bytes = program.functions.len() * FUNCTION_BYTES;
         program.first_function = program.allocate(Usage::Code, Some(gpu.index), code_bytes, 1)?;
@@ -98,6 +106,8 @@ impl Program {
         program.addresses.extend(program.functions.iter().map(|(id, _)| *id).zip(addresses));
         defined.iter().try_for_each(|id| program.place(*id, gpu.index))?;
         defined.iter().for_each(|id| program.initialise(*id));
+        program.runtime_slots =
+            program.shared_names.iter().map(|it| is_runtime_variable(it)).collect();
         Ok(Arc::new(program))
     }
 
@@ -271,6 +281,17 @@ impl Program {
         }
         let function = self.function_of(*id)?;
         Some(code.get_or_init(|| Code::translate(self, *id, function)))
+    }
+
+    /// Whether a slot of shared memory holds the state of a device runtime.
+    #[inline]
+    pub(crate) fn is_runtime_slot(&self, slot: usize) -> bool {
+        self.runtime_slots.get(slot).copied().unwrap_or(false)
+    }
+
+    /// The slot in which GCC keeps the tops of its stacks.
+    pub(crate) fn soft_stacks_slot(&self) -> Option<usize> {
+        self.names.get("__nvptx_stacks").map(|id| shared_slot(self.address_of(*id)))
     }
 
     pub(crate) fn is_library(&self, module: u32) -> bool {

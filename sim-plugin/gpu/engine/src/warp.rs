@@ -9,14 +9,18 @@
 //! the same values from the same addresses yields to the others, as it does on GPUs from Volta on.
 
 use std::cmp::Reverse;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
 use smallvec::SmallVec;
 
 use crate::access::{Access, Stacks};
 use crate::block::{BARRIERS, Context, place_of};
+use crate::check::WarpOrder;
 use crate::code::{Barrier, Call, Code, End};
-use crate::fault::{AccessKind, Cause, Deadlock, Fault, StepResult, Stop, ThreadId, stop};
+use crate::fault::{
+    AccessKind, Cause, Deadlock, Fault, SourceFrame, StepResult, Stop, ThreadId, stop,
+};
 use crate::grid::Grid;
 use crate::lanes::{Class, lanes_of};
 use crate::lanes::{LANES, Mask, PerClass, Registers, Row, Value, first_lane, lanes_where};
@@ -42,8 +46,13 @@ pub(crate) struct WarpState {
     pub(crate) stack_limit: i64,
     /// How many threads voted true and false at the last barrier that took a vote.
     pub(crate) votes: [u32; 2],
-    /// How often it has read a clock.
-    pub(crate) clock_reads: u64,
+    /// How often it has read the time, and its count of cycles.
+    pub(crate) time_reads: u64,
+    pub(crate) cycles: u32,
+    /// How many times it has gone round a loop.
+    pub(crate) iterations: u32,
+    /// What it has seen of other threads' accesses, if the program is checked.
+    pub(crate) order: Option<Box<WarpOrder>>,
     /// Digests of the latest polls, and how many polls in a row have repeated one of them.
     polls: [u64; 8],
     idle_polls: u32,
@@ -106,12 +115,24 @@ impl<'g> Frame<'g> {
         std::iter::successors(Some(self), |frame| Some(&*frame.caller.as_ref()?.0))
     }
 
+    /// Its function, and the place in its caller.
+    fn place(&self) -> (*const Code, Option<u32>) {
+        (self.code, self.caller.as_ref().map(|(_, site)| *site))
+    }
+
     /// Whether two frames were reached by the same calls, perhaps at different times.
     fn is_like(&self, other: &Self) -> bool {
-        let site =
-            |frame: &Self| (std::ptr::from_ref(frame.code), frame.caller.as_ref().map(|it| it.1));
         let pairs = self.and_callers().zip(other.and_callers());
-        pairs.take_while(|(a, b)| !std::ptr::eq(*a, *b)).all(|(a, b)| site(a) == site(b))
+        pairs.take_while(|(a, b)| !std::ptr::eq(*a, *b)).all(|(a, b)| a.place() == b.place())
+    }
+
+    /// The source of one of its instructions, and of the calls that have led here.
+    fn stack(&self, grid: &Grid, instruction: u32) -> Vec<SourceFrame> {
+        let calls = self.and_callers().filter_map(|frame| frame.caller.as_ref());
+        let calls = calls
+            .map(|(caller, site)| (caller.code, caller.code.blocks[*site as usize].instruction));
+        let places = std::iter::once((self.code, instruction)).chain(calls);
+        places.flat_map(|(code, at)| grid.program().source_of(code.function, at)).collect()
     }
 }
 
@@ -127,7 +148,7 @@ struct Group<'g> {
     status: Status,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Status {
     Ready,
     /// It was spinning, and lets all other groups run first.
@@ -138,7 +159,7 @@ enum Status {
 }
 
 /// The arrival of a warp at a barrier of its block.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Arrival {
     pub(crate) barrier: u8,
     /// Whether the warp stays until the barrier is complete.
@@ -205,7 +226,10 @@ impl<'g> Warp<'g> {
             stacks: Stacks::new(),
             stack_limit: 0,
             votes: [0; 2],
-            clock_reads: 0,
+            time_reads: 0,
+            cycles: 0,
+            iterations: 0,
+            order: None,
             polls: [0; _],
             idle_polls: 0,
         };
@@ -219,7 +243,7 @@ impl<'g> Warp<'g> {
             Ok(code) => code,
             Err(error) => {
                 let (cause, thread) = (Cause::Unsupported(error.clone()), self.thread(block, 0));
-                return Err(Box::new(Fault { cause, thread, stack: vec![], exhausted_heap: None }));
+                return Err(Fault::new(cause, thread, Vec::new()));
             }
         };
         self.state.registers.reserve(code.rows);
@@ -230,6 +254,7 @@ impl<'g> Warp<'g> {
             }
         }
         self.state.stacks.tops = Row::splat(0);
+        self.state.order = grid.checks.as_ref().map(|_| Box::new(WarpOrder::new(self.state.index)));
         self.live = Mask::MAX >> LANES.saturating_sub(grid.threads - self.state.index * LANES);
         let stack_limit = (grid.settings.stack_bytes as u64 + code.stack_bytes) as i64;
         let frame = Rc::new(Frame { code, caller: None, base: [0; 3], depth: 0, stack_limit });
@@ -322,7 +347,16 @@ impl<'g> Warp<'g> {
                 Cause::Unsupported(code.error(context.grid.program(), group.paused_at, cause));
             return Err(self.group_fault(context, group, cause));
         }
+        self.note_meeting(context, at(members).fold(0, |lanes, group| lanes | group.lanes));
         Ok(self.wake(|status| status == Status::AtWarpBarrier(members)))
+    }
+
+    /// Tells the checks that some lanes have met at a barrier of the warp.
+    #[inline(always)]
+    fn note_meeting(&mut self, context: &Context<'_>, lanes: Mask) {
+        if let Some(order) = &mut self.state.order {
+            context.note_meeting(order, (lanes != self.live).then_some(lanes));
+        }
     }
 
     /// Finds a way on when no group is ready. Returns why the turn ends, unless some lanes can go on.
@@ -378,7 +412,7 @@ impl<'g> Warp<'g> {
             let block = &frame.code.blocks[next as usize];
             for step in &block.steps {
                 if let Err(stop) = (step.action)(&mut self.state, context) {
-                    return Err(self.fault(context, &frame, step.instruction, *stop));
+                    self.stop(context, &frame, step.instruction, *stop)?;
                 }
             }
             let paused_at = block.instruction;
@@ -419,6 +453,7 @@ impl<'g> Warp<'g> {
                     if absent != 0 && lanes_of(lanes).any(|lane| get(lane) & absent != 0) {
                         return self.wait_for_lanes(context, members, ready(lanes, frame, next));
                     }
+                    self.note_meeting(context, lanes);
                 }
                 End::Exit | End::Return
                     if matches!(block.end, End::Exit) || frame.caller.is_none() =>
@@ -429,28 +464,32 @@ impl<'g> Warp<'g> {
                 ref end => {
                     let moved =
                         self.transfer(grid, context, end, ready(lanes, frame.clone(), next));
-                    let group =
-                        moved.map_err(|stop| self.fault(context, &frame, paused_at, *stop))?;
+                    let group = match moved {
+                        Ok(group) => group,
+                        Err(stop) => {
+                            return self
+                                .stop(context, &frame, paused_at, *stop)
+                                .map(|()| Halt::Parked);
+                        }
+                    };
                     // Calls are counted too, or a tree of them could keep the turn for ever.
                     self.loops = self.loops.saturating_sub(1);
                     meeting_point = self.switch_to(group.lanes, &group.frame);
-                    if self.loops == 0 || group.next >= meeting_point {
+                    if self.loops == 0 {
+                        return Ok(self.interrupt(context, group));
+                    } else if group.next >= meeting_point {
                         self.park(group);
-                        let is_over = self.loops == 0;
-                        return Ok(if is_over {
-                            Halt::Paused(Pause::Preempted)
-                        } else {
-                            Halt::Parked
-                        });
+                        return Ok(Halt::Parked);
                     }
                     Group { lanes, frame, next, .. } = group;
                     continue;
                 }
             }
             if next <= block.index {
+                self.state.iterations = self.state.iterations.wrapping_add(1);
                 self.loops = self.loops.saturating_sub(1);
                 if self.loops == 0 || self.state.idle_polls >= IDLE_POLLS {
-                    return Ok(self.interrupt(ready(lanes, frame, next)));
+                    return Ok(self.interrupt(context, ready(lanes, frame, next)));
                 }
             }
             if next >= meeting_point {
@@ -484,11 +523,14 @@ impl<'g> Warp<'g> {
 
     /// Stops a group that is going round a loop.
     #[cold]
-    fn interrupt(&mut self, group: Group<'g>) -> Halt {
+    fn interrupt(&mut self, context: &Context<'_>, group: Group<'g>) -> Halt {
         let is_spinning = std::mem::take(&mut self.state.idle_polls) >= IDLE_POLLS;
         self.preemptions = self.preemptions.wrapping_add(1);
+        // A warp is stuck only if all its groups are, so they all get turns while that is in question.
         let yields = group.frame.code.lanes_are_independent
-            && (is_spinning || self.preemptions.is_multiple_of(TURNS_BEFORE_YIELDING));
+            && (is_spinning
+                || context.journal.is_some()
+                || self.preemptions.is_multiple_of(TURNS_BEFORE_YIELDING));
         self.park(Group { status: if yields { Status::Yielded } else { Status::Ready }, ..group });
         match (is_spinning, yields) {
             (true, true) => Halt::Spinning,
@@ -626,33 +668,52 @@ impl<'g> Warp<'g> {
         ThreadId { block, thread: [0, 1, 2].map(|dimension| self.state.threads[dimension].0[lane]) }
     }
 
-    /// A fault at the place where the warp waits.
+    /// Feeds a hasher all that decides what the warp does next, apart from the memory that it shares.
+    pub(crate) fn hash_state(&self, hasher: &mut impl Hasher) {
+        let WarpState { registers, stacks, time_reads, cycles, .. } = &self.state;
+        (registers, stacks, time_reads, cycles).hash(hasher);
+        for Group { lanes, frame, next, status, .. } in &self.groups {
+            (lanes, next, status).hash(hasher);
+            frame.and_callers().for_each(|frame| frame.place().hash(hasher));
+        }
+    }
+
+    /// A fault at the place where the warp waits, or where it goes round a loop.
     pub(crate) fn waiting_fault(&self, context: &Context<'_>, cause: Cause) -> Box<Fault> {
-        self.group_fault(context, &self.groups[0], cause)
+        let can_run = |group: &Group<'_>| matches!(group.status, Status::Ready | Status::Yielded);
+        let order = |it: &&Group<'_>| (!can_run(it), Reverse(it.frame.depth), it.next);
+        let group = self.groups.iter().min_by_key(order).expect("a warp that waits has lanes");
+        let paused_at = match cause {
+            Cause::Deadlock(Deadlock::Loop { .. }) => {
+                group.frame.code.blocks[group.next as usize].instruction
+            }
+            _ => group.paused_at,
+        };
+        self.group_fault(context, &Group { paused_at, ..group.clone() }, cause)
     }
 
     fn group_fault(&self, context: &Context<'_>, group: &Group<'g>, cause: Cause) -> Box<Fault> {
-        let stop = Stop { lane: first_lane(group.lanes), cause };
-        self.fault(context, &group.frame, group.paused_at, stop)
+        let thread = self.thread(context.block, first_lane(group.lanes));
+        Fault::new(cause, thread, group.frame.stack(context.grid, group.paused_at))
     }
 
+    /// Deals with a step that has not simply ended. It is an error unless the kernel can go on.
     #[cold]
-    fn fault(
+    fn stop(
         &self,
         context: &Context<'_>,
         frame: &Frame<'g>,
         instruction: u32,
         stop: Stop,
-    ) -> Box<Fault> {
-        let calls = frame.and_callers().filter_map(|frame| frame.caller.as_ref());
-        let calls = calls
-            .map(|(caller, site)| (caller.code, caller.code.blocks[*site as usize].instruction));
-        let program = context.grid.program();
-        let stack = std::iter::once((frame.code, instruction))
-            .chain(calls)
-            .flat_map(|(code, instruction)| program.source_of(code.function, instruction))
-            .collect();
-        let thread = self.thread(context.block, stop.lane);
-        Box::new(Fault { cause: stop.cause, thread, stack, exhausted_heap: None })
+    ) -> Result<(), Box<Fault>> {
+        let stack = frame.stack(context.grid, instruction);
+        match (stop, &context.grid.checks) {
+            (Stop::Fault { lane, cause }, _) => {
+                return Err(Fault::new(cause, self.thread(context.block, lane), stack));
+            }
+            (Stop::Violation(sites), Some(checks)) => checks.complete(sites, stack),
+            (Stop::Violation(_), None) => {}
+        }
+        Ok(())
     }
 }

@@ -8,14 +8,16 @@ use std::ops::Range;
 pub(crate) use flow::name_of;
 use flow::{Ending, Flow};
 pub(crate) use registers::Layout;
-use simrun_ptx::{Error, Function, SymbolId};
+use simrun_ptx::{Error, Function, Module, SymbolId};
 
 use crate::instructions::Translator;
 use crate::lanes::{Action, PerClass, Value};
 use crate::program::Program;
 
 /// From Volta on, each lane has a program counter of its own.
-const FIRST_INDEPENDENT_TARGET: u32 = 70;
+pub(crate) fn has_independent_lanes(module: &Module) -> bool {
+    module.target >= 70
+}
 
 /// A translated function.
 pub(crate) struct Code {
@@ -100,7 +102,7 @@ impl Code {
         let flow = Flow::of(module, function).map_err(|cause| program.linked.error(id, cause))?;
         let layout =
             Layout::of(module, function, &flow).map_err(|cause| program.linked.error(id, cause))?;
-        let mut translator = Translator::new(program, id.module, function, &layout);
+        let mut translator = Translator::new(program, id, function, &layout);
         let mut blocks = Vec::with_capacity(flow.nodes.len());
         for (index, node) in (0..).zip(&flow.nodes) {
             let end = translator.basic_block(index == 0, node).map_err(|cause| {
@@ -115,7 +117,7 @@ impl Code {
         Ok(Self {
             function: id,
             is_kernel: function.is_entry,
-            lanes_are_independent: module.target >= FIRST_INDEPENDENT_TARGET,
+            lanes_are_independent: has_independent_lanes(module),
             blocks,
             rows: translator.rows,
             stack_bytes: layout.stack_bytes + layout.stack_align,

@@ -93,8 +93,8 @@ impl Translator<'_> {
                 by_sign!(of, |T| self.each_lane(d, operands, move |[a, b]| {
                     match (a as T, b as T) {
                         (_, 0) => u64::MAX,
-                        (a, b) if is_rest => a.wrapping_rem(b) as u64,
-                        (a, b) => a.wrapping_div(b) as u64,
+                        (a, b) if is_rest => a.wrapping_rem(b) as _,
+                        (a, b) => a.wrapping_div(b) as _,
                     }
                 }))
             }

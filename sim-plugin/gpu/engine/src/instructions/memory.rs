@@ -28,7 +28,7 @@ impl Address {
 
     /// The address of each lane.
     #[inline(always)]
-    fn read(self, warp: &WarpState) -> Row<u64> {
+    pub(super) fn read(self, warp: &WarpState) -> Row<u64> {
         let Some(base) = self.base else { return Row::splat(self.offset) };
         let base = warp.registers.row::<u64>(base);
         Row::from_fn(|lane| base.0[lane].wrapping_add(self.offset))
@@ -82,6 +82,7 @@ impl Translator<'_> {
                     fence(SeqCst);
                     Ok(())
                 });
+                self.checked_fence();
                 Ok(())
             }
             "prefetch" | "prefetchu" => Ok(()),
@@ -187,33 +188,48 @@ impl Translator<'_> {
             });
         }
         let mut address = self.generic_address(address, space)?;
-        if elements.len() > 1 && kind == AccessKind::Read && address.base.is_some() {
-            // An element may replace the register that holds the address.
-            let copy = self.temporary(B64);
-            self.write_address(copy, address)?;
-            address = Address { base: Some(copy.index), offset: 0 };
+        if kind == AccessKind::Read && (elements.len() > 1 || is_ordered) {
+            address = self.saved(address)?;
         }
         let mut access = self.access(kind, of, space);
         access.align *= elements.len() as u64;
         for element in elements {
+            let checked = self.begin_checks(kind, address, of, element)?;
             if kind == AccessKind::Write {
                 let value = self.loose_source(element, of)?;
+                checked.iter().try_for_each(|it| self.before_write(it, Some(value)))?;
                 self.store(address, value, access)?;
+                checked.into_iter().try_for_each(|it| self.after_access(it, value, None))?;
             } else {
                 self.loose_destination(element, of, |this, d| {
-                    if !is_ordered {
-                        return this.load(d, address, access);
+                    this.load(d, address, access)?;
+                    if is_ordered {
+                        this.note_poll(address, d.into());
                     }
-                    // The address is noted before the value can replace it.
-                    let value =
-                        this.computed(of, |this, value| this.load(value, address, access))?;
-                    this.note_poll(address, value);
-                    this.copy(d, value)
+                    checked.into_iter().try_for_each(|it| this.after_access(it, d.into(), None))
                 })?;
             }
             (address, access.align) = (address.plus(access.size), access.size);
         }
         Ok(())
+    }
+
+    /// An address that stays the same even if the instruction replaces the register that holds it.
+    pub(super) fn saved(&mut self, address: Address) -> Result<Address> {
+        let mut is_replaced = false;
+        self.operands.iter().take(1).for_each(|destination| {
+            destination.visit(&mut |it| {
+                is_replaced |= self.register(it).is_some_and(|(slot, _)| {
+                    slot.class == Class::Wide && Some(slot.index) == address.base
+                });
+            })
+        });
+        if !is_replaced {
+            return Ok(address);
+        }
+        let copy = self.temporary(B64);
+        self.write_address(copy, address)?;
+        Ok(Address { base: Some(copy.index), offset: 0 })
     }
 
     /// Loads from or stores to a parameter that is kept in registers.
@@ -279,6 +295,9 @@ impl Translator<'_> {
             move |warp: &mut WarpState, context: &mut Context<'_>| {
                 let values = *value.read(&warp.registers);
                 match address.base {
+                    _ if context.journal.is_some() => {
+                        context.store_with_journal::<T>(warp, &address.read(warp), &values, &access)
+                    }
                     None => context.store_uniform::<T>(warp, address.offset, &values, &access),
                     Some(_) => context.store::<T>(warp, &address.read(warp), &values, &access),
                 }
@@ -314,6 +333,13 @@ impl Translator<'_> {
         };
         let address = self.generic_address(address, space)?;
         let access = self.access(AccessKind::Update, of, space);
+        let checked = self.begin_checks(AccessKind::Update, address, of, &self.operands[0])?;
+        let replaces = match operation {
+            "exch" => Some(b),
+            "cas" => Some(c),
+            _ => None,
+        };
+        checked.iter().try_for_each(|it| self.before_write(it, replaces))?;
         self.push_vectorised::<u64>(
             #[inline(always)]
             move |warp: &mut WarpState, context: &mut Context<'_>| {
@@ -327,6 +353,11 @@ impl Translator<'_> {
                         unsafe { modify(bytes.0[lane], of.bits, |old| update(old, b, c)) };
                     warp.registers.set(d, lane, old);
                     has_changed |= is_changed;
+                    if is_changed && (context.journal.is_some() || context.checks.is_some()) {
+                        let new = update(old, b, c) & u64::MAX >> (64 - of.bits);
+                        context.note_change(addresses.0[lane], [old, new]);
+                        context.note_update(addresses.0[lane], access.size, [old, new]);
+                    }
                 }
                 let lane = first_lane(warp.active);
                 match has_changed {
@@ -336,7 +367,8 @@ impl Translator<'_> {
                 Ok(())
             },
         );
-        Ok(())
+        let expects = (operation == "cas").then_some(b);
+        checked.into_iter().try_for_each(|it| self.after_access(it, d.into(), expects))
     }
 
     fn update(&mut self, operation: &str, of: Type, space: Option<Space>) -> Result<Update> {
@@ -440,7 +472,11 @@ impl Translator<'_> {
                 let tops =
                     Row::from_fn(|lane| starts.0[lane].wrapping_add(size.0[lane].min(1 << 40)));
                 warp.registers.row_mut(start.index).update(warp.active, &starts);
-                warp.set_stack_tops(&tops, context)
+                warp.set_stack_tops(&tops, context)?;
+                if context.checks.is_some() {
+                    warp.stacks.poison(warp.active, &starts);
+                }
+                Ok(())
             },
         );
         Ok(())

@@ -4,6 +4,7 @@
 //! Every modifier must be taken by the code that implements it. One that is left over makes the
 //! instruction unsupported, so that none is ever ignored.
 
+mod checks;
 mod control;
 mod convert;
 mod float;
@@ -13,10 +14,11 @@ mod warp;
 
 use std::borrow::Cow;
 
-use simrun_ptx::{Function, Kind, Module, Operand, Type};
+use simrun_ptx::{Function, Kind, Module, Operand, SymbolId, Type};
 use smallvec::SmallVec;
 
 use crate::block::Context;
+use crate::check::Analysis;
 use crate::code::{Layout, Step};
 use crate::lanes::{Action, Class, PerClass, Row, Scalar, Slot, Source, Value};
 use crate::lanes::{index_of, lanes_of, vectorised};
@@ -66,6 +68,8 @@ pub(crate) struct Translator<'a> {
     module: &'a Module,
     function: &'a Function,
     layout: &'a Layout,
+    /// It is there if the program is checked.
+    analysis: Option<Analysis<'a>>,
     /// The steps of the basic block so far.
     pub(crate) steps: Vec<Step>,
     /// The rows that the function needs, with the temporaries of its most demanding instruction.
@@ -110,14 +114,16 @@ macro_rules! formulas {
 impl<'a> Translator<'a> {
     pub(crate) fn new(
         program: &'a Program,
-        module: u32,
+        id: SymbolId,
         function: &'a Function,
         layout: &'a Layout,
     ) -> Self {
+        let module = &program.linked.modules[id.module as usize];
         Self {
             program,
-            module_index: module,
-            module: &program.linked.modules[module as usize],
+            module_index: id.module,
+            module,
+            analysis: program.is_checked.then(|| Analysis::of(module, id, function)),
             function,
             layout,
             steps: Vec::new(),

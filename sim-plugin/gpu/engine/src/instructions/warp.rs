@@ -25,15 +25,22 @@ enum Shuffle {
 }
 
 /// A special register that has one value for a whole warp.
-type Uniform = fn(&mut WarpState, &Context<'_>, usize) -> u64;
+type Uniform = fn(&mut WarpState, &mut Context<'_>, usize) -> u64;
 
 /// The time in nanoseconds. A seeded run must not depend on the real one.
-fn clock(warp: &mut WarpState, context: &Context<'_>, _: usize) -> u64 {
-    warp.clock_reads += 1;
+fn time(warp: &mut WarpState, context: &mut Context<'_>, _: usize) -> u64 {
+    warp.time_reads += 1;
     match context.grid.launch.seed {
-        Some(_) => warp.clock_reads * 1000,
+        Some(_) => warp.time_reads * 1000,
         None => SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64),
     }
+}
+
+/// The 32-bit count of cycles, on which LLVM's locks back off. It races ahead, so that they lose no
+/// time, and so that a thread which waits for a lock soon repeats its state.
+fn cycles(warp: &mut WarpState, _: &mut Context<'_>, _: usize) -> u64 {
+    warp.cycles = warp.cycles.wrapping_add(1 << 28);
+    warp.cycles.into()
 }
 
 impl Translator<'_> {
@@ -60,11 +67,10 @@ impl Translator<'_> {
             _ if name == "%dynamic_smem_size" => {
                 |_, context, _| context.grid.shared[DYNAMIC_SLOT].len() as u64
             }
-            _ if matches!(name, "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo") => {
-                clock
-            }
+            _ if name == "%clock" => cycles,
+            _ if matches!(name, "%clock64" | "%globaltimer" | "%globaltimer_lo") => time,
             _ if matches!(name, "%clock_hi" | "%globaltimer_hi") => {
-                |warp, context, _| clock(warp, context, 0) >> 32
+                |warp, context, _| time(warp, context, 0) >> 32
             }
             _ => {
                 self.lane_register(name, dimension.filter(|_| vector == "%tid"), d)?;

@@ -113,6 +113,8 @@ impl Translator<'_> {
         call: fn(&mut WarpState, &mut Context<'_>, usize, [u64; N]) -> StepResult<u64>,
     ) {
         self.push(move |warp: &mut WarpState, context: &mut Context<'_>| {
+            // What these functions do cannot be undone, so it is never part of a circle.
+            context.note_change(0, [0, 1]);
             for lane in lanes_of(warp.active) {
                 let result =
                     call(warp, context, lane, operands.map(|it| warp.registers.get(it, lane)))?;
@@ -156,6 +158,8 @@ fn free(
                 && gpu.memory.free(extent.start).is_some() =>
         {
             gpu.heap_in_use.fetch_sub(heap_bytes_for(extent.size), Relaxed);
+            let addresses = address..address + extent.size as u64;
+            context.grid.checks.iter().for_each(|checks| checks.forget(addresses.clone()));
             context.regions.refresh(context.grid);
         }
         _ => return context.bad_access(lane, address, &Access::generic(AccessKind::Free, 0)),

@@ -3,6 +3,14 @@
 //! The references follow the pseudocode of the PTX manual. Directed roundings come from the
 //! processor, and half precision from another library than the engine's.
 
+// The same references are compiled for every type, and are needlessly general for some.
+#![allow(
+    unused_comparisons,
+    clippy::absurd_extreme_comparisons,
+    clippy::unnecessary_cast,
+    clippy::type_complexity
+)]
+
 use std::hint::black_box;
 
 use half::{bf16, f16};
@@ -24,7 +32,6 @@ trait Register: Copy + 'static {
 
 macro_rules! registers {
     ($($T:ty: $name:literal, |$it:ident| $from:expr, $word:expr;)*) => {$(
-        #[allow(clippy::unnecessary_cast)]
         impl Register for $T {
             const TYPE: &str = $name;
             fn from_word($it: u64) -> Self { $from }
@@ -147,7 +154,6 @@ macro_rules! for_integers {
 }
 
 #[test]
-#[allow(clippy::unnecessary_cast, unused_comparisons)]
 fn integer_arithmetic() {
     for_integers!(|t, T| {
         let high = |a: T, b: T| ((a as i128).wrapping_mul(b as i128) >> T::BITS) as T;
@@ -181,7 +187,7 @@ fn integer_arithmetic() {
         check!(format!("set.lt.u32.{t}"), |a: T, b: T| -> i32 { -i32::from(a < b) });
         check!(format!("set.ge.or.f32.{t}"), |a: T, b: T, c: bool| -> f32 { (a >= b || c).into() });
         if T::MIN < 0 {
-            check!(format!("abs.{t}"), |a: T| -> T { (a as i128).abs() as T });
+            check!(format!("abs.{t}"), |a: T| -> T { (a as i128).unsigned_abs() as T });
             check!(format!("neg.{t}"), |a: T| -> T { a.wrapping_neg() });
         } else {
             check!(format!("setp.lo.{t}"), |a: T, b: T| -> bool { a < b });
@@ -236,7 +242,6 @@ fn carries_make_wider_arithmetic() {
 }
 
 #[test]
-#[allow(clippy::unnecessary_cast, unused_comparisons)]
 fn logic_and_bits() {
     for_integers!(@ t T {
         check!(format!("and.{t}"), |a: T, b: T| -> T { a & b });
@@ -399,7 +404,6 @@ fn half_precision() {
 }
 
 #[test]
-#[allow(clippy::unnecessary_cast)]
 fn conversions() {
     for_integers!(|from, From| {
         for_integers!(|to, To| {

@@ -31,7 +31,17 @@ pub struct Bench {
 
 impl Bench {
     pub fn of(module: &str) -> Self {
-        let memory = Arc::new(Memory::default());
+        Self::in_memory(Memory::default(), module)
+    }
+
+    pub fn checked(module: &str) -> Self {
+        let memory = Memory::default();
+        memory.start_checking();
+        Self::in_memory(memory, module)
+    }
+
+    fn in_memory(memory: Memory, module: &str) -> Self {
+        let memory = Arc::new(memory);
         let gpu = Gpu::new(memory.clone(), 0);
         let module = simrun_ptx::parse(module).unwrap_or_else(|error| panic!("{error}"));
         let program = Program::load(&gpu, vec![module]).unwrap_or_else(|error| panic!("{error}"));
@@ -59,25 +69,34 @@ impl Bench {
     }
 
     /// Runs the kernel on a copy of some words, and returns what they become.
-    pub fn try_run(&self, words: &[u64]) -> Result<Vec<u64>, Box<Fault>> {
+    pub fn outcome(&self, words: &[u64]) -> (Vec<u64>, Outcome) {
         let array = self.memory.allocate(0, size_of_val(words)).unwrap();
         let view = self.memory.view(array, size_of_val(words)).unwrap();
         // SAFETY: the view has room for the words, and is used only while no kernel runs.
         let on_device =
             || unsafe { std::slice::from_raw_parts_mut(view.as_ptr().cast(), words.len()) };
         on_device().copy_from_slice(words);
-        let ending =
+        view.note_written(size_of_val(words), None);
+        let outcome =
             self.gpu.run(Launch { parameters: array.to_ne_bytes().into(), ..self.launch.clone() });
         self.memory.free(array);
-        ending.map(|()| on_device().into())
+        (on_device().into(), outcome)
     }
 
     pub fn run(&self, words: &[u64]) -> Vec<u64> {
-        self.try_run(words).unwrap_or_else(|fault| panic!("{}: {fault:?}", fault.cause))
+        let (words, outcome) = self.outcome(words);
+        assert!(outcome.fault.is_none() && outcome.violations.is_empty(), "{outcome:?}");
+        words
+    }
+
+    pub fn violations(&self, words: &[u64]) -> Vec<Violation> {
+        let (_, Outcome { violations, fault }) = self.outcome(words);
+        assert!(fault.is_none(), "{fault:?}");
+        violations
     }
 
     pub fn fault(&self, words: &[u64]) -> Box<Fault> {
-        self.try_run(words).expect_err("the kernel should fail")
+        self.outcome(words).1.fault.expect("the kernel should fail")
     }
 
     pub fn printed(&self) -> String {

@@ -39,7 +39,7 @@ fn calls_can_be_indirect_recursive_and_divergent() {
         { .param .b32 x; .param .b64 y; prototype: .callprototype (.param .b64 _) _ (.param .b32 _);
           st.param.b32 [x], id; call (y), %rd1, (x), prototype; ld.param.b64 %rd2, [y]; }
         activemask.b32 %r2; cvt.u64.u32 %rd3, %r2; add.u64 %rd2, %rd2, %rd3; st.u64 [own], %rd2;";
-    let result = |n: u64| if n % 2 == 0 { (1..=n).product() } else { n * n };
+    let result = |n: u64| if n.is_multiple_of(2) { (1..=n).product() } else { n * n };
     let expected: Vec<_> = (0..20).map(|n| result(n) + 0xf_ffff).collect();
     assert_eq!(Bench::new(functions, body).sized(1, 20).run(&[0; 20]), expected);
 }
@@ -97,7 +97,8 @@ fn named_barriers_have_counts_and_need_not_be_waited_for() {
 
 #[test]
 fn lanes_exchange_values() {
-    let cases: [(&str, fn(u64) -> u64); 11] = [
+    type Expected = fn(u64) -> u64;
+    let cases: [(&str, Expected); 11] = [
         ("shfl.sync.down.b32 %r1, id, 3, 31, -1", |lane| if lane < 29 { lane + 3 } else { lane }),
         (
             "shfl.sync.up.b32 %r1, id, 3, 0x1800, -1",

@@ -2,7 +2,9 @@
 
 mod arithmetic;
 mod bench;
+mod checks;
 mod control;
 mod faults;
 mod generated;
+mod happens_before;
 mod library;

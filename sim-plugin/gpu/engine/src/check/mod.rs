@@ -1,0 +1,455 @@
+//! The checks of `--check`: races between the threads of a kernel, and reads of undefined bytes.
+//!
+//! Each load, store and atomic operation of a checked program is followed by a step that comes here.
+//! `sites` has what is known of the instruction, `order` says which earlier accesses happened before
+//! it, `shadow` remembers those accesses, and `undefined` tells poison from data.
+
+mod clock;
+mod order;
+mod shadow;
+mod sites;
+mod undefined;
+
+use std::collections::hash_map::Entry;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) use order::{Knowledge, WarpOrder};
+use order::{SyncObjects, Times};
+use rustc_hash::FxHashMap;
+use shadow::{Format, Kind, PAGE, Page, Record, Shadow};
+use simrun_sys::lock;
+pub(crate) use sites::{Analysis, Site, Sites, is_runtime_variable};
+pub(crate) use undefined::Lookalikes;
+
+use crate::access::{LOCAL_WINDOW, SHARED_WINDOW, uniform, window_at};
+use crate::block::{BARRIERS, Context, place_of};
+use crate::fault::{AccessKind, SourceFrame, StepResult, Stop, ThreadId};
+use crate::grid::Grid;
+use crate::lanes::{LANES, Mask, Row, first_lane, lanes_of, lanes_where};
+use crate::memory::Place;
+use crate::program::shared_slot;
+use crate::warp::WarpState;
+
+/// A mistake after which a kernel can go on.
+#[derive(Clone, Debug)]
+pub enum Violation {
+    /// Two threads used the same bytes in no defined order.
+    Race(Race),
+    /// A thread read bytes that nothing had written.
+    UndefinedRead {
+        /// The address, in its generic form.
+        address: usize,
+        /// What the address is.
+        place: Place,
+        /// The read.
+        read: Party,
+    },
+    /// The record of accesses outgrew its limits and lost a part, so some races may have been missed.
+    HistoryLost,
+}
+
+/// Two accesses to the same bytes that nothing orders. At least one writes, and not both are atomic.
+/// It stands for all such pairs on one variable whose write is on the same line.
+#[derive(Clone, Debug)]
+pub struct Race {
+    /// The address, in its generic form.
+    pub address: usize,
+    /// What the address is.
+    pub place: Place,
+    /// The access that came second in this run.
+    pub later: Party,
+    /// The access that came first. Its stack has only its own function, and what is inlined there.
+    pub earlier: Party,
+    /// Whether the write stores something where its thread has just loaded from, as `x += y` does.
+    pub is_update: bool,
+    /// Whether all these races were on one address.
+    pub is_one_address: bool,
+    /// Whether some were between different blocks, which no barrier can order.
+    pub crosses_blocks: bool,
+    /// Whether it is an atomic write and a load from GCC, which compiles `atomic read` to a plain
+    /// load. Only the source can tell whether it is a race.
+    pub may_be_atomic_read: bool,
+}
+
+/// One thread's access.
+#[derive(Clone, Debug)]
+pub struct Party {
+    /// Whether it read, wrote or did both.
+    pub kind: AccessKind,
+    /// Whether it was atomic.
+    pub is_atomic: bool,
+    /// The thread.
+    pub thread: ThreadId,
+    /// The instruction and its callers, the innermost first.
+    pub stack: Vec<SourceFrame>,
+}
+
+/// What the checks keep for one launch.
+pub(crate) struct GridChecks {
+    format: Format,
+    shadow: Shadow,
+    objects: Mutex<SyncObjects>,
+    /// Each violation with its number, by the sites that made it. An undefined read has no second.
+    found: Mutex<FxHashMap<[u32; 2], (usize, Violation)>>,
+}
+
+/// What they keep for one block.
+#[derive(Default)]
+pub(crate) struct BlockChecks {
+    /// The shadow of its shared memory, by page.
+    pages: FxHashMap<u64, Page>,
+    objects: SyncObjects,
+    lookalikes: Lookalikes,
+    /// What the warps that have arrived at each barrier know, and what those that have ended knew.
+    pub(crate) arrived: [Knowledge; BARRIERS],
+    pub(crate) ended: Knowledge,
+}
+
+impl GridChecks {
+    /// `device_bytes` is the size of all allocations, which limits that of the shadow.
+    pub(crate) fn new(blocks: u64, threads: usize, device_bytes: usize) -> Self {
+        let (objects, found) = Default::default();
+        Self {
+            format: Format::new(blocks, threads),
+            shadow: Shadow::new(device_bytes),
+            objects,
+            found,
+        }
+    }
+
+    /// Adds a new violation, once the warp has given it the stack of the thread that found it.
+    pub(crate) fn complete(&self, sites: [u32; 2], stack: Vec<SourceFrame>) {
+        if let Some((
+            _,
+            Violation::Race(Race { later: party, .. })
+            | Violation::UndefinedRead { read: party, .. },
+        )) = lock(&self.found).get_mut(&sites)
+        {
+            party.stack = stack;
+        }
+    }
+
+    /// The violations of the whole launch in the order of their discovery, with one for each cause.
+    pub(crate) fn finish(&self, grid: &Grid) -> Vec<Violation> {
+        let mut found: Vec<_> = lock(&self.found).drain().collect();
+        found.sort_by_key(|(_, (number, _))| *number);
+        let (mut violations, mut causes) = (Vec::new(), FxHashMap::default());
+        for (sites, (_, mut violation)) in found {
+            if let Violation::Race(race) = &mut violation {
+                let sites = sites.map(|site| grid.program().sites.get(site));
+                race.is_update = sites.iter().flatten().any(|site| site.is_update.load(Relaxed));
+                match causes.entry(race.cause()) {
+                    Entry::Vacant(cause) => _ = cause.insert(violations.len()),
+                    Entry::Occupied(cause) => {
+                        if let Violation::Race(first) = &mut violations[*cause.get()] {
+                            first.absorb(race);
+                        }
+                        continue;
+                    }
+                }
+            }
+            violations.push(violation);
+        }
+        violations
+            .extend(self.shadow.has_lost_history.load(Relaxed).then_some(Violation::HistoryLost));
+        violations
+    }
+
+    pub(crate) fn forget(&self, addresses: std::ops::Range<u64>) {
+        self.shadow.forget(addresses);
+    }
+}
+
+impl Race {
+    /// The variable, and the lines that must be the same for two races to count as one.
+    fn cause(&self) -> (Option<usize>, Vec<(Option<String>, u32)>) {
+        let variable = match &self.place {
+            Place::Live(extent) | Place::Shared(Some(extent)) => Some(extent.start),
+            _ => None,
+        };
+        let parties = [&self.later, &self.earlier].into_iter();
+        let lines = parties.filter(|it| it.kind != AccessKind::Read || self.may_be_atomic_read);
+        let line =
+            |party: &Party| party.stack.first().map(|frame| (frame.file.clone(), frame.line));
+        let mut lines: Vec<_> = lines.filter_map(line).collect();
+        lines.sort();
+        lines.truncate(if self.may_be_atomic_read { 2 } else { 1 });
+        (variable, lines)
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.is_update |= other.is_update;
+        self.is_one_address &= other.is_one_address && other.address == self.address;
+        self.crosses_blocks |= other.crosses_blocks;
+    }
+}
+
+/// A race as one step finds it.
+struct Conflict {
+    lane: usize,
+    earlier: Record,
+    /// Whether it is the only address that raced, and whether any race was with another block.
+    is_one_address: bool,
+    crosses_blocks: bool,
+}
+
+/// One instruction's access, as the checks see it.
+pub(crate) struct Observed<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) size: u64,
+    pub(crate) addresses: &'a Row<u64>,
+    /// What each lane has loaded or stored.
+    pub(crate) values: &'a Row<u64>,
+}
+
+impl Context<'_> {
+    /// Checks an access that has just been made without a fault.
+    #[inline(always)]
+    pub(crate) fn check(&mut self, warp: &mut WarpState, access: &Observed<'_>) -> StepResult {
+        let Observed { site, addresses, .. } = *access;
+        let (grid, first) = (self.grid, addresses.0[first_lane(warp.active)]);
+        if window_at(first) == SHARED_WINDOW
+            && grid.program().is_runtime_slot(shared_slot(first - SHARED_WINDOW))
+        {
+            return Ok(());
+        }
+        let undefined = self.check_definedness(warp, access);
+        let lanes = warp.active & lanes_where(|lane| window_at(addresses.0[lane]) != LOCAL_WINDOW);
+        if lanes != 0 && !site.is_runtime {
+            let is_uniform = uniform(addresses, lanes).is_some();
+            if let Some(conflict) = self.find_races(warp, access, lanes, is_uniform) {
+                self.report_race(warp, access, &conflict)?;
+            }
+        }
+        undefined.map_or(Ok(()), |lane| self.report_undefined(warp, access, lane))
+    }
+
+    /// Compares the access with the earlier ones to its bytes, and adds it to them.
+    #[inline(never)]
+    fn find_races(
+        &mut self,
+        warp: &mut WarpState,
+        access: &Observed<'_>,
+        mut lanes: Mask,
+        is_uniform: bool,
+    ) -> Option<Conflict> {
+        let Observed { site, size, addresses, values } = *access;
+        let (checks, block) = (self.grid.checks.as_ref()?, self.checks.as_deref_mut()?);
+        let (order, format) = (warp.order.as_deref_mut()?, checks.format);
+        let first = first_lane(lanes);
+        order.note_access(site, addresses.0[first], warp.iterations);
+        if order.now() >= format.last_time() {
+            checks.shadow.has_lost_history.store(true, Relaxed);
+        }
+        // Lanes that store one value to one address count as one. So do all the lanes of a GCC thread.
+        let agrees = site.kind != AccessKind::Write
+            || lanes_of(lanes).all(|lane| values.0[lane] == values.0[first]);
+        let is_whole = is_uniform
+            && agrees
+            && (site.is_lockstep || site.kind == AccessKind::Write && !lanes.is_power_of_two());
+        if is_whole {
+            lanes = 1 << first;
+        } else if is_uniform && site.kind != AccessKind::Write && !order.lanes_differ() {
+            // The first and the last lane stand for those between them.
+            lanes = 1 << first | 1 << lanes.ilog2();
+        }
+        let own = format.record(self.block_number, warp.index, order.now(), site, is_whole);
+        let (active, mut conflict) = (lanes, None::<Conflict>);
+        while lanes != 0 {
+            let number = addresses.0[first_lane(lanes)] / PAGE;
+            let mut visit = |page: &mut Page| {
+                page.refine(size);
+                while lanes != 0 && addresses.0[first_lane(lanes)] / PAGE == number {
+                    let (lane, address) = (first_lane(lanes), addresses.0[first_lane(lanes)]);
+                    lanes &= lanes - 1;
+                    let mut record = own.in_lane(lane);
+                    let is_ordered =
+                        |earlier: Record| order.has_seen(format, earlier, record, site.is_lockstep);
+                    let Some(earlier) = page.add(address % PAGE, size, record, format, is_ordered)
+                    else {
+                        continue;
+                    };
+                    let twin = earlier.lane();
+                    if earlier.is_like(own)
+                        && active & 1 << twin != 0
+                        && twin < lane
+                        && (addresses.0[twin], values.0[twin]) == (address, values.0[lane])
+                    {
+                        record = record.for_whole_warp();
+                        page.add(address % PAGE, size, record, format, |_| true);
+                        continue;
+                    }
+                    let found = conflict.get_or_insert(Conflict {
+                        lane,
+                        earlier,
+                        is_one_address: true,
+                        crosses_blocks: false,
+                    });
+                    found.is_one_address &= addresses.0[found.lane] == address;
+                    found.crosses_blocks |= format.block(earlier) != format.block(own);
+                }
+            };
+            match window_at(number * PAGE) {
+                SHARED_WINDOW => visit(block.pages.entry(number).or_default()),
+                _ => checks.shadow.with_page(number, visit),
+            }
+        }
+        conflict
+    }
+
+    fn party(&self, site: &Site, block: u64, thread: usize) -> Party {
+        let crate::Launch { grid, block: threads, .. } = self.grid.launch;
+        let thread =
+            ThreadId { block: place_of(block, grid), thread: place_of(thread as u64, threads) };
+        let stack = self.grid.program().source_of(site.function, site.instruction);
+        Party { kind: site.kind, is_atomic: site.is_atomic, thread, stack }
+    }
+
+    /// Notes a violation. If its sites have had none, the step stops for the warp to add its stack.
+    fn note(
+        &self,
+        sites: [u32; 2],
+        again: impl FnOnce(&mut Violation),
+        new: impl FnOnce() -> Violation,
+    ) -> StepResult {
+        let Some(checks) = &self.grid.checks else { return Ok(()) };
+        let mut found = lock(&checks.found);
+        let number = found.len();
+        match found.entry(sites) {
+            Entry::Occupied(mut known) => again(&mut known.get_mut().1),
+            Entry::Vacant(unknown) => {
+                unknown.insert((number, new()));
+                return Err(Box::new(Stop::Violation(sites)));
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn report_race(
+        &self,
+        warp: &WarpState,
+        access: &Observed<'_>,
+        conflict: &Conflict,
+    ) -> StepResult {
+        let &Conflict { lane, earlier, is_one_address, crosses_blocks } = conflict;
+        let (site, address) = (access.site, access.addresses.0[lane] as usize);
+        let Some(GridChecks { format, .. }) = &self.grid.checks else { return Ok(()) };
+        let again = |known: &mut Violation| {
+            if let Violation::Race(race) = known {
+                race.is_one_address &= is_one_address && race.address == address;
+                race.crosses_blocks |= crosses_blocks;
+            }
+        };
+        self.note([site.number, earlier.site()], again, || {
+            let other = self.grid.program().sites.get(earlier.site());
+            let other = other.as_deref().unwrap_or(site);
+            let is_doubtful = |read: &Site, write: &Site| {
+                read.is_lockstep && read.kind == AccessKind::Read && write.is_atomic
+            };
+            Violation::Race(Race {
+                address,
+                place: self.locate(address as u64),
+                later: self.party(site, self.block_number, warp.index * LANES + lane),
+                earlier: self.party(
+                    other,
+                    format.block(earlier),
+                    format.warp(earlier) * LANES + earlier.lane(),
+                ),
+                is_update: false,
+                is_one_address,
+                crosses_blocks,
+                may_be_atomic_read: is_doubtful(site, other) || is_doubtful(other, site),
+            })
+        })
+    }
+
+    #[cold]
+    fn report_undefined(&self, warp: &WarpState, access: &Observed<'_>, lane: usize) -> StepResult {
+        let address = access.addresses.0[lane];
+        self.note(
+            [access.site.number, 0],
+            |_| (),
+            || Violation::UndefinedRead {
+                address: address as usize,
+                place: self.locate(address),
+                read: self.party(access.site, self.block_number, warp.index * LANES + lane),
+            },
+        )
+    }
+
+    /// Some lanes of a warp have met at a barrier of their own, or else all that have not ended.
+    pub(crate) fn note_meeting(&self, order: &mut WarpOrder, part: Option<Mask>) {
+        match part.zip(self.grid.checks.as_ref()) {
+            Some((lanes, checks)) => order.meet_in_part(checks.format, self.block_number, lanes),
+            None => _ = order.gather(),
+        }
+    }
+
+    /// Runs `work` on the objects among which one at some address belongs.
+    fn with_objects<T>(
+        &mut self,
+        address: u64,
+        work: impl FnOnce(&mut SyncObjects) -> T,
+    ) -> Option<T> {
+        match window_at(address) {
+            SHARED_WINDOW => Some(work(&mut self.checks.as_deref_mut()?.objects)),
+            0 => Some(work(&mut lock(&self.grid.checks.as_ref()?.objects))),
+            _ => None,
+        }
+    }
+
+    /// Before an atomic write: publishes what the lanes that release know. `lanes` release in any
+    /// case, and the others if they have passed a fence.
+    pub(crate) fn release(
+        &mut self,
+        warp: &mut WarpState,
+        site: &Site,
+        addresses: &Row<u64>,
+        lanes: Mask,
+    ) {
+        let (Some(order), Some(checks)) = (warp.order.as_deref_mut(), &self.grid.checks) else {
+            return;
+        };
+        let place = Times::place(checks.format, self.block_number, warp.index);
+        for (address, clock) in order.release(place, site, addresses, warp.active, lanes) {
+            self.with_objects(address, |objects| objects.release(address, &clock));
+        }
+    }
+
+    /// After an atomic read: has some lanes learn what was released to their addresses, now or at
+    /// their next fence.
+    pub(crate) fn acquire(
+        &mut self,
+        warp: &mut WarpState,
+        site: &Site,
+        addresses: &Row<u64>,
+        mut lanes: Mask,
+    ) {
+        let Some(order) = warp.order.as_deref_mut() else { return };
+        while lanes != 0 {
+            let address = addresses.0[first_lane(lanes)];
+            // With nothing released at all, as is usual, the other lanes need not be looked at.
+            let Some(Some(clock)) = self.with_objects(address, |objects| objects.acquire(address))
+            else {
+                return;
+            };
+            let alike = lanes & lanes_where(|lane| addresses.0[lane] == address);
+            order.acquire(&clock, if site.is_lockstep { Mask::MAX } else { alike }, site.acquires);
+            lanes &= !alike;
+        }
+    }
+}
+
+impl Site {
+    /// How the shadow files its accesses.
+    fn shadow_kind(&self) -> Kind {
+        match (self.kind, self.is_atomic) {
+            (AccessKind::Read, true) => Kind::AtomicRead,
+            (AccessKind::Read, false) => Kind::Read,
+            (_, true) => Kind::AtomicWrite,
+            (_, false) => Kind::Write,
+        }
+    }
+}

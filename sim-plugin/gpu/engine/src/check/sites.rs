@@ -1,0 +1,257 @@
+//! What the checks know of an instruction that accesses memory, from the code around it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use simrun_ptx::{Definition, Function, Instruction, Module, Operand, SymbolId};
+use simrun_sys::lock;
+
+use crate::code::{has_independent_lanes, name_of};
+use crate::fault::AccessKind;
+
+/// How many instructions away the parts of one statement are looked for.
+const NEARBY: usize = 16;
+
+/// A load, a store or an atomic operation.
+pub(crate) struct Site {
+    /// Its number in its program, from 1.
+    pub(super) number: u32,
+    pub(super) function: SymbolId,
+    pub(super) instruction: u32,
+    pub(crate) kind: AccessKind,
+    /// A volatile access counts, since that is what clang 19 makes of an atomic one. So does the load
+    /// that starts a loop around a compare-and-swap.
+    pub(crate) is_atomic: bool,
+    /// Whether its thread looks at what it has read. If not, it cannot have waited for anything.
+    pub(crate) has_result: bool,
+    /// Whether it acquires without a fence after it. Every read-modify-write does: LLVM's locks and
+    /// reductions rely on that.
+    pub(crate) acquires: bool,
+    /// Whether it releases without a fence before it. It does if a fence follows at once, which is
+    /// where clang puts the one for `release` and `seq_cst`.
+    pub(crate) releases: bool,
+    /// Whether its lanes never run apart for good. In GCC's code a whole warp is one thread.
+    pub(crate) is_lockstep: bool,
+    /// Whether it belongs to a compiler's device runtime, whose own races are meant.
+    pub(crate) is_runtime: bool,
+    /// Whether it is a mistake for it to read undefined bytes. It is none to copy a struct.
+    pub(super) uses_value: bool,
+    /// Whether it has stored where its thread had just loaded from.
+    pub(super) is_update: AtomicBool,
+}
+
+impl Site {
+    pub(super) const NUMBER_BITS: u32 = 18;
+
+    pub(super) fn note_update(&self) {
+        // Most of the time it has been noted, and the cores should not fight over the cache line.
+        if !self.is_update.load(Relaxed) {
+            self.is_update.store(true, Relaxed);
+        }
+    }
+}
+
+/// The sites of a program's functions that have been called so far.
+#[derive(Default)]
+pub(crate) struct Sites(Mutex<Vec<Arc<Site>>>);
+
+impl Sites {
+    /// Sites beyond the last number share it, and cannot be told apart as the earlier of two accesses.
+    const LAST: u32 = (1 << Site::NUMBER_BITS) - 1;
+
+    pub(crate) fn add(&self, site: Site) -> Arc<Site> {
+        let mut sites = lock(&self.0);
+        let site = Arc::new(Site { number: Self::LAST.min(sites.len() as u32 + 1), ..site });
+        sites.push(site.clone());
+        site
+    }
+
+    pub(super) fn get(&self, number: u32) -> Option<Arc<Site>> {
+        lock(&self.0).get(number as usize - 1).filter(|_| number < Self::LAST).cloned()
+    }
+}
+
+/// Whether a shared variable is the state of a device runtime. Its code is often inlined into a
+/// kernel, so this is known only by name. The stack on which LLVM puts a team's variables is not.
+pub(crate) fn is_runtime_variable(name: &str) -> bool {
+    const PARTS: [&str; 14] = [
+        "IsSPMDMode",
+        "ompx",
+        "__kmpc_",
+        "__openmp_nvptx_",
+        "KernelEnvironmentPtr",
+        "KernelLaunchEnvironmentPtr",
+        "SharedMemVariableSharingSpace",
+        "ThreadDST",
+        "_ZL3Cnt",
+        "nvptx_",
+        "__gomp_",
+        "__oacc_bcast",
+        "__worker_red",
+        "__vector_red",
+    ];
+    PARTS.iter().any(|part| name.contains(part))
+}
+
+fn is_runtime_function(module: &Module, name: &str) -> bool {
+    const PREFIXES: [&str; 7] =
+        ["__kmpc_", "_ZN4ompx", "omp_", "gomp_", "GOMP_", "GOACC_", "__nvptx_"];
+    let is_in_libgomp = module.files.values().any(|path| path.contains("-nvptx/libgomp/"));
+    is_in_libgomp || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// What one pass over a function finds out.
+pub(crate) struct Analysis<'m> {
+    module: &'m Module,
+    function: &'m Function,
+    id: SymbolId,
+    pub(crate) is_lockstep: bool,
+    pub(crate) is_runtime: bool,
+    /// The registers that are read at all.
+    read: FxHashSet<u32>,
+    /// The registers whose values are computed with, and not only stored or selected.
+    computed_with: FxHashSet<u32>,
+    /// The registers whose values are stored.
+    stored: FxHashSet<u32>,
+    /// For each register that is the base of an address, its offset if that is always the same.
+    offsets: FxHashMap<u32, Option<i64>>,
+    /// The source lines that have a compare-and-swap.
+    swapping_lines: FxHashSet<Option<[u32; 2]>>,
+}
+
+impl<'m> Analysis<'m> {
+    pub(crate) fn of(module: &'m Module, id: SymbolId, function: &'m Function) -> Self {
+        let (read, computed_with, stored, offsets, swapping_lines) = Default::default();
+        let mut this = Self {
+            module,
+            function,
+            id,
+            is_lockstep: !has_independent_lanes(module),
+            is_runtime: is_runtime_function(module, &module.symbols[id.index as usize].name),
+            read,
+            computed_with,
+            stored,
+            offsets,
+            swapping_lines,
+        };
+        function.instructions.iter().for_each(|instruction| this.add(instruction));
+        this
+    }
+
+    fn add(&mut self, instruction: &Instruction) {
+        let name = name_of(self.module, instruction);
+        if self.has(instruction, "cas") {
+            self.swapping_lines.insert(self.line(instruction));
+        }
+        for (index, operand) in instruction.operands.iter().enumerate() {
+            if let Operand::Address(base, offset) = operand
+                && let Operand::Register(base) = **base
+            {
+                let only = self.offsets.entry(base).or_insert(Some(*offset));
+                *only = only.filter(|only| only == offset);
+            }
+            let mut uses = match (name, index) {
+                ("st", 1) => Some(&mut self.stored),
+                ("selp", 1 | 2) => None,
+                (_, 0) if !matches!(operand, Operand::Address(..)) => continue,
+                _ => Some(&mut self.computed_with),
+            };
+            operand.visit(&mut |operand| {
+                if let &Operand::Register(register) = operand {
+                    self.read.insert(register);
+                    uses.iter_mut().for_each(|uses| _ = uses.insert(register));
+                }
+            });
+        }
+    }
+
+    fn has(&self, instruction: &Instruction, modifier: &str) -> bool {
+        self.module.opcode(instruction).split('.').any(|it| it == modifier)
+    }
+
+    fn line(&self, instruction: &Instruction) -> Option<[u32; 2]> {
+        let location = self.module.locations[instruction.location? as usize];
+        Some([location.file, location.line])
+    }
+
+    fn following(&self, index: u32) -> impl Iterator<Item = &'m Instruction> {
+        self.function.instructions[index as usize + 1..].iter().take(NEARBY)
+    }
+
+    /// The site for an instruction, without its number. `data` is the register that a load writes.
+    pub(crate) fn site(&self, index: u32, kind: AccessKind, data: &Operand, size: u64) -> Site {
+        let instruction = &self.function.instructions[index as usize];
+        let has_any = |modifiers: &[&str]| modifiers.iter().any(|it| self.has(instruction, it));
+        let starts_swap =
+            kind == AccessKind::Read && self.swapping_lines.contains(&self.line(instruction));
+        let is_atomic =
+            kind == AccessKind::Update || has_any(&["volatile", "relaxed", "acquire", "release"]);
+        Site {
+            number: 0,
+            function: self.id,
+            instruction: index,
+            kind,
+            is_atomic: is_atomic || starts_swap,
+            has_result: kind != AccessKind::Write
+                && matches!(data, Operand::Register(it) if self.read.contains(it)),
+            acquires: kind == AccessKind::Update || has_any(&["acquire"]),
+            releases: has_any(&["release", "acq_rel"])
+                || is_atomic && !self.is_runtime && self.precedes_fence(index),
+            is_lockstep: self.is_lockstep,
+            is_runtime: self.is_runtime,
+            uses_value: !self.is_runtime
+                && match kind {
+                    AccessKind::Read => self.uses_value(index, data, size),
+                    // These two may only be replacing what was there.
+                    _ => !has_any(&["exch", "cas"]),
+                },
+            is_update: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether a fence comes before any other access to memory that threads can share.
+    fn precedes_fence(&self, index: u32) -> bool {
+        let is_flush = |operand: &Operand| {
+            let Operand::Symbol(symbol) = operand else { return false };
+            let symbol = &self.module.symbols[*symbol as usize];
+            matches!(symbol.definition, Definition::Function(_)) && symbol.name == "__kmpc_flush"
+        };
+        let line = self.line(&self.function.instructions[index as usize]);
+        let mut same_statement = self.following(index).take_while(|it| self.line(it) == line);
+        let verdict =
+            same_statement.find_map(|instruction| match name_of(self.module, instruction) {
+                "membar" | "fence" => Some(true),
+                "call" => Some(instruction.operands.iter().any(is_flush)),
+                "atom" | "red" | "bar" | "barrier" | "ret" => Some(false),
+                _ => None,
+            });
+        verdict.unwrap_or(false)
+    }
+
+    fn uses_value(&self, index: u32, data: &Operand, size: u64) -> bool {
+        let (load, &Operand::Register(register)) =
+            (&self.function.instructions[index as usize], data)
+        else {
+            return false;
+        };
+        let address = &load.operands[1];
+        if self.computed_with.contains(&register) {
+            // A bit-field is set by masking its whole word and storing that back.
+            let masks = |it: &Instruction| {
+                name_of(self.module, it) == "and"
+                    && matches!(&it.operands[..], [_, word, Operand::Integer(_)] if word == data)
+            };
+            let stores_back = |it: &Instruction| {
+                name_of(self.module, it) == "st" && it.operands.first() == Some(address)
+            };
+            return !(self.following(index).take(4).any(masks)
+                && self.following(index).any(stores_back));
+        }
+        // A struct is copied in vectors, in bytes, or from several offsets of one address. The last
+        // also goes for the frame of an unoptimised function, which copies all its variables about.
+        let is_single = matches!(address, Operand::Address(base, _)
+            if matches!(**base, Operand::Register(base) if self.offsets[&base].is_some()));
+        self.stored.contains(&register) && is_single && size > 1 && load.operands[0] == *data
+    }
+}
