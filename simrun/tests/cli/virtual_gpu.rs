@@ -268,6 +268,18 @@ fn llvms_own_runtime_runs_on_its_driver() {
     assert!(ran.stderr.contains("\"PluginInterface\" device 0 info"), "{}", ran.shown());
     run(FORGOTTEN_MAP, "").assert_fails(66, "app.c:5");
     run(&unified, "SIMRUN_GPU_UNIFIED=1").success();
+    // It uses each device's streams from helper threads, without making their context current.
+    let on_helpers = "int main(void) {
+          int x[2] = {0};
+          for (int round = 0; round < 8; round++) {
+            int *own = x + round % 2;
+        #pragma omp target nowait device(round % 2) map(own[:1]) depend(inout : own[0])
+            own[0]++;
+          }
+        #pragma omp taskwait
+          return x[0] != 4 || x[1] != 4;
+        }";
+    run(on_helpers, "").success();
 }
 
 #[test]

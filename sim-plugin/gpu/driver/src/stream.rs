@@ -270,6 +270,26 @@ impl State {
 }
 
 impl Driver {
+    /// Makes a call in the context that owns a stream, whichever is current.
+    ///
+    /// LLVM's libomptarget launches, waits and polls from threads that have another context or none, so
+    /// NVIDIA's driver must allow that. Its manual does not promise it, so Simrun's own plugin is still
+    /// held to the current context.
+    pub fn in_context_of(
+        &mut self,
+        stream: Handle,
+        call: impl FnOnce(&mut Self) -> Outcome,
+    ) -> Outcome {
+        let is_strict = self.client.is_attached || self.probe.is_on;
+        let Some(owner) = self.owner_of_stream(stream).filter(|_| !is_strict) else {
+            return call(self);
+        };
+        self.push_context(owner)?;
+        let outcome = call(self);
+        self.pop_context();
+        outcome
+    }
+
     /// Runs a stream's work up to a point, or waits for the thread that is running it.
     pub fn run_until(&mut self, point: Point) -> Outcome {
         self.advance(point, true)

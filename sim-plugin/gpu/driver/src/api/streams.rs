@@ -31,22 +31,29 @@ api! {
     }
 
     fn cuStreamSynchronize(driver, stream: Handle) {
-        let (_, stream) = driver.stream(stream)?;
-        driver.finish_stream(stream)?
+        driver.in_context_of(stream, |driver| {
+            let (_, stream) = driver.stream(stream)?;
+            driver.finish_stream(stream)
+        })?
     }
 
     fn cuStreamQuery(driver, stream: Handle) {
-        let (_, stream) = driver.stream(stream)?;
-        let end = driver.streams.end_of(stream);
-        driver.query(end)?
+        driver.in_context_of(stream, |driver| {
+            let (_, stream) = driver.stream(stream)?;
+            let end = driver.streams.end_of(stream);
+            driver.query(end)
+        })?
     }
 
     fn cuStreamWaitEvent(driver, stream: Handle, event: Handle, flags: u32) {
-        let (_, stream) = driver.stream(stream)?;
-        driver.require(flags == 0, INVALID_VALUE, "the flags must be zero")?;
-        if let Some(point) = point_of(driver, event)? {
-            driver.enqueue(stream, Work::Wait(point))?;
-        }
+        driver.in_context_of(stream, |driver| {
+            let (_, stream) = driver.stream(stream)?;
+            driver.require(flags == 0, INVALID_VALUE, "the flags must be zero")?;
+            if let Some(point) = point_of(driver, event)? {
+                driver.enqueue(stream, Work::Wait(point))?;
+            }
+            Ok(())
+        })?
     }
 
     fn cuStreamAddCallback(driver, stream: Handle, callback: Option<Callback>, word: usize, flags: u32) {
@@ -69,10 +76,13 @@ api! {
     }
 
     fn cuEventRecord(driver, event: Handle, stream: Handle) {
-        driver.event(event)?;
-        let ((_, stream), time) = (driver.stream(stream)?, Arc::default());
-        let point = driver.enqueue(stream, Work::Mark(Arc::clone(&time)))?;
-        driver.event(event)?.recorded = Some((point, time))
+        driver.in_context_of(stream, |driver| {
+            driver.event(event)?;
+            let ((_, stream), time) = (driver.stream(stream)?, Arc::default());
+            let point = driver.enqueue(stream, Work::Mark(Arc::clone(&time)))?;
+            driver.event(event)?.recorded = Some((point, time));
+            Ok(())
+        })?
     }
 
     fn cuEventSynchronize(driver, event: Handle) {
