@@ -18,7 +18,7 @@ use simrun_sys::lock;
 
 use crate::access::{Regions, SHARED_WINDOW};
 use crate::block::{Block, Progress};
-use crate::check::{GridChecks, Violation};
+use crate::check::{GridChecks, Observer, Violation};
 use crate::deadlock::Entry;
 use crate::fault::{Cause, Deadlock, Fault, ThreadId};
 use crate::lanes::LANES;
@@ -128,8 +128,17 @@ impl Gpu {
 
     /// Runs a kernel to its end, on this thread and on others. Several may run at once.
     pub fn run(self: &Arc<Self>, launch: Launch) -> Outcome {
+        self.run_observed(launch, None)
+    }
+
+    /// Runs a kernel likewise. If its program is checked, the observer hears of its accesses.
+    pub fn run_observed(
+        self: &Arc<Self>,
+        launch: Launch,
+        observer: Option<Arc<dyn Observer>>,
+    ) -> Outcome {
         let grid = match Grid::new(self.clone(), launch) {
-            Ok(grid) => Arc::new(grid),
+            Ok(grid) => Arc::new(Grid { observer, ..grid }),
             Err(reason) => {
                 let fault = Fault::new(Cause::BadLaunch(reason), ThreadId::default(), Vec::new());
                 return Outcome { violations: Vec::new(), fault: Some(fault) };
@@ -174,6 +183,7 @@ pub(crate) struct Grid {
     is_stopped: AtomicBool,
     pub(crate) has_exhausted_heap: AtomicBool,
     pub(crate) checks: Option<GridChecks>,
+    pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
 impl Grid {
@@ -214,6 +224,7 @@ impl Grid {
                 .program
                 .is_checked
                 .then(|| GridChecks::new(blocks, threads as usize, in_use())),
+            observer: None,
             gpu,
             launch,
             settings,

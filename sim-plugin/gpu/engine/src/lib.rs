@@ -22,7 +22,7 @@ mod memory;
 mod program;
 mod warp;
 
-pub use check::{Party, Race, Violation};
+pub use check::{GlobalAccess, Observer, Party, Race, Violation};
 pub use fault::{AccessKind, Cause, Deadlock, Fault, SourceFrame, ThreadId};
 pub use grid::{Gpu, Launch, Outcome, Print, Settings};
 pub use memory::{Extent, Memory, Place, Usage, View};

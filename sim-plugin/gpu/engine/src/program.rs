@@ -74,7 +74,7 @@ pub struct Program {
     pub(crate) shared_names: Vec<Arc<str>>,
     allocations: Vec<usize>,
     /// Whether its code has the checks' steps, and what those need.
-    pub(crate) is_checked: bool,
+    pub is_checked: bool,
     pub(crate) sites: Sites,
     runtime_slots: Vec<bool>,
 }

@@ -5,6 +5,7 @@
 //! it, `shadow` remembers those accesses, and `undefined` tells poison from data.
 
 mod clock;
+mod observer;
 mod order;
 mod shadow;
 mod sites;
@@ -14,6 +15,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use observer::{GlobalAccess, Observer};
 pub(crate) use order::{Knowledge, WarpOrder};
 use order::{SyncObjects, Times};
 use rustc_hash::FxHashMap;
@@ -216,6 +218,9 @@ impl Context<'_> {
         }
         let undefined = self.check_definedness(warp, access);
         let lanes = warp.active & lanes_where(|lane| window_at(addresses.0[lane]) != LOCAL_WINDOW);
+        if let Some(observer) = &grid.observer {
+            self.observe(&**observer, access, lanes, undefined.is_none());
+        }
         if lanes != 0 && !site.is_runtime {
             let is_uniform = uniform(addresses, lanes).is_some();
             if let Some(conflict) = self.find_races(warp, access, lanes, is_uniform) {

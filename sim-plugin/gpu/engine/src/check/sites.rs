@@ -1,7 +1,7 @@
 //! What the checks know of an instruction that accesses memory, from the code around it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use simrun_ptx::{Definition, Function, Instruction, Module, Operand, SymbolId};
@@ -39,6 +39,8 @@ pub(crate) struct Site {
     pub(super) uses_value: bool,
     /// Whether it has stored where its thread had just loaded from.
     pub(super) is_update: AtomicBool,
+    /// The number that an observer has given it.
+    pub(super) observers_number: OnceLock<usize>,
 }
 
 impl Site {
@@ -207,6 +209,7 @@ impl<'m> Analysis<'m> {
                     _ => !has_any(&["exch", "cas"]),
                 },
             is_update: AtomicBool::new(false),
+            observers_number: OnceLock::new(),
         }
     }
 

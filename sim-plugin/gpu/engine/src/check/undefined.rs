@@ -46,6 +46,12 @@ fn has_zero_byte(word: u64) -> bool {
     word.wrapping_sub(ONES) & !word & ONES << 7 != 0
 }
 
+/// Whether all the bytes of a value of some size are poison.
+#[inline(always)]
+pub(super) fn is_poison(value: u64, size: u64) -> bool {
+    (value ^ POISON_WORD) << (64 - 8 * size) == 0
+}
+
 impl Context<'_> {
     /// Notes the lookalikes that a store has written, or finds a lane whose load is undefined.
     #[inline(always)]
@@ -60,7 +66,7 @@ impl Context<'_> {
             AccessKind::Write => {
                 lanes_where(|lane| has_zero_byte(values.0[lane] & bytes ^ POISON_WORD))
             }
-            _ if site.uses_value => lanes_where(|lane| (values.0[lane] ^ POISON_WORD) & bytes == 0),
+            _ if site.uses_value => lanes_where(|lane| is_poison(values.0[lane], size)),
             _ => 0,
         };
         let mut suspects = lanes_of(suspects & warp.active);

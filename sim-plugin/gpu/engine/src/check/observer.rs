@@ -1,0 +1,71 @@
+//! Lets another checker follow a kernel's accesses to global memory.
+
+use std::ops::Range;
+
+use super::Observed;
+use super::undefined::is_poison;
+use crate::access::window_at;
+use crate::block::Context;
+use crate::fault::{AccessKind, SourceFrame};
+use crate::lanes::{Mask, lanes_of};
+
+/// Follows one launch of a checked program. All the cores that run the launch call it.
+pub trait Observer: Send + Sync {
+    /// Gives a number to the instruction with these source lines. Its program keeps that number, and
+    /// passes it to the observers of later launches too.
+    fn number_instruction(&self, stack: &[SourceFrame]) -> usize;
+
+    /// Takes an access that has just been made without a fault.
+    fn access(&self, access: GlobalAccess);
+}
+
+/// What some neighbouring lanes of a warp have done to consecutive bytes of global memory.
+pub struct GlobalAccess {
+    /// The addresses of the bytes.
+    pub bytes: Range<usize>,
+    /// Whether they were read, written or both.
+    pub kind: AccessKind,
+    /// Whether that was atomic.
+    pub is_atomic: bool,
+    /// Whether one lane has loaded poison and uses it, though the engine takes the bytes for defined.
+    /// They are undefined all the same if the host has copied them from undefined ones.
+    pub uses_poison: bool,
+    /// The number of the instruction.
+    pub instruction: usize,
+}
+
+impl Context<'_> {
+    /// Tells the observer of an access, which the engine has not reported if it `is_defined`.
+    #[inline(never)]
+    pub(super) fn observe(
+        &self,
+        observer: &dyn Observer,
+        access: &Observed<'_>,
+        lanes: Mask,
+        is_defined: bool,
+    ) {
+        let Observed { site, size, addresses, values } = *access;
+        let send = |bytes: Range<u64>, uses_poison| {
+            let instruction = *site.observers_number.get_or_init(|| {
+                let stack = self.grid.program().source_of(site.function, site.instruction);
+                observer.number_instruction(&stack)
+            });
+            let (bytes, kind) = (bytes.start as usize..bytes.end as usize, site.kind);
+            let is_atomic = site.is_atomic;
+            observer.access(GlobalAccess { bytes, kind, is_atomic, uses_poison, instruction });
+        };
+        let may_use_poison = is_defined && site.uses_value && site.kind != AccessKind::Write;
+        let mut run: Option<Range<u64>> = None;
+        for lane in lanes_of(lanes).filter(|lane| window_at(addresses.0[*lane]) == 0) {
+            let bytes = addresses.0[lane]..addresses.0[lane] + size;
+            match &mut run {
+                _ if may_use_poison && is_poison(values.0[lane], size) => send(bytes, true),
+                Some(run) if (run.start..=run.end).contains(&bytes.start) => {
+                    run.end = run.end.max(bytes.end)
+                }
+                _ => run.replace(bytes).into_iter().for_each(|ended| send(ended, false)),
+            }
+        }
+        run.into_iter().for_each(|last| send(last, false));
+    }
+}
