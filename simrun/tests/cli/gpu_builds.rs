@@ -187,6 +187,23 @@ fn a_stock_program_without_ptx_is_refused_with_what_to_do() {
 }
 
 #[test]
+fn a_damaged_image_gives_an_error_or_text_and_never_a_panic() {
+    let sandbox = with_sources();
+    sandbox.run(&format!("{} -g -O2 wrong.c -o stock", stock(19))).success();
+    sandbox.run("simrun cc --gpu -O2 wrong.c -o ours").success();
+    for whole in ["stock", "ours"].map(|program| image(&sandbox, program)) {
+        assert!(embedded::modules_in(&whole).unwrap().concat().contains("wrong.c\""));
+        assert!(embedded::modules_in(&whole[..whole.len() / 2]).is_err());
+        let damaged = (0..whole.len()).step_by(11).map(|at| {
+            let mut bytes = whole.clone();
+            bytes[at] = 0xff;
+            embedded::modules_in(&bytes)
+        });
+        assert!(damaged.filter(Result::is_err).count() > 30);
+    }
+}
+
+#[test]
 fn only_a_real_use_of_rpc_is_refused() {
     let sandbox = with_sources();
     let call = "unsigned long long __llvm_omp_host_call(void *, void *, unsigned long);
