@@ -24,8 +24,9 @@ use crate::warp::WarpState;
 const PREFETCH_BYTES: u64 = 1024;
 
 const WINDOW_BITS: u32 = 48;
+/// They are not neighbours, so that an address just outside one is not taken for the other's.
 pub(crate) const SHARED_WINDOW: u64 = 1 << WINDOW_BITS;
-pub(crate) const LOCAL_WINDOW: u64 = 2 << WINDOW_BITS;
+pub(crate) const LOCAL_WINDOW: u64 = 3 << WINDOW_BITS;
 
 /// What is added to an address in some state space to make it generic.
 pub(crate) fn window_of(space: Space) -> u64 {
@@ -181,7 +182,6 @@ impl Regions {
 ///
 /// They are interleaved in words of eight bytes. Lanes nearly always use the same address of their
 /// own stacks, and then they use one row.
-#[derive(Hash)]
 pub(crate) struct Stacks {
     words: Vec<Row<u64>>,
     /// The first address of each that is not in use.
@@ -213,6 +213,11 @@ impl Stacks {
                 .iter_mut()
                 .for_each(|row| row.0[lane] = u64::from_ne_bytes([POISON; 8]));
         }
+    }
+
+    /// The rows that are in use.
+    pub(crate) fn in_use(&self) -> &[Row<u64>] {
+        &self.words[..self.tops.0.iter().max().map_or(0, |top| top.div_ceil(8) as usize)]
     }
 
     /// The row that holds one address of these lanes, if they all may use it.
@@ -250,7 +255,7 @@ impl Context<'_> {
     pub(crate) fn locate(&self, address: u64) -> Place {
         match window_at(address) {
             SHARED_WINDOW => Place::Shared(self.grid.shared_extent(address)),
-            LOCAL_WINDOW => Place::Local,
+            _ if address.abs_diff(LOCAL_WINDOW) < 1 << WINDOW_BITS => Place::Local,
             _ => self.grid.gpu.memory.locate(address as usize),
         }
     }

@@ -171,10 +171,9 @@ impl<'g> Block<'g> {
             warps.next = index + 1;
             match warps.turn(index, grid, &mut context, loops)? {
                 Pause::Spinning => spinning |= 1 << index,
-                pause => {
+                _ => {
                     // A long turn counts as many, so that a slice takes about the same time either way.
-                    let cost =
-                        if matches!(pause, Pause::Preempted) { loops.div_ceil(4) } else { 1 };
+                    let cost = 1 + (loops - warps.all[index as usize].loops) / 4;
                     (spinning, progress, turns) =
                         (0, Progress::Running, turns.saturating_sub(cost));
                 }
@@ -190,20 +189,22 @@ impl<'g> Block<'g> {
         grid: &'g Grid,
         regions: &mut Regions,
     ) -> Result<Progress, Box<Fault>> {
-        let mut states = Vec::new();
+        let (mut states, mut hashes) = (Vec::new(), [0; 32]);
         while states.len() < ROUNDS_IN_A_PROBE {
             let (warps, context) = self.split(grid, regions);
             let journal = states.last().map_or(0, |(_, journal)| *journal);
             let mut context = Context { journal: Some(journal), ..context };
             for index in lanes_of(warps.runnable) {
                 warps.turn(index as u32, grid, &mut context, LOOPS_IN_A_PROBE)?;
+                let mut hasher = Xxh3Default::new();
+                warps.all[index].hash_state(&mut hasher);
+                hashes[index] = hasher.finish();
             }
             if warps.live == 0 {
                 return Ok(Progress::Ended);
             }
             let (journal, mut hasher) = (context.journal.unwrap_or(0), Xxh3Default::new());
-            (&self.shared, self.warps.barriers, self.warps.runnable).hash(&mut hasher);
-            self.warps.all.iter().for_each(|warp| warp.hash_state(&mut hasher));
+            (&self.shared, self.warps.barriers, self.warps.runnable, hashes).hash(&mut hasher);
             let state = (hasher.finish(), journal);
             if states.contains(&state) {
                 return Ok(if journal == 0 { Progress::Stuck } else { Progress::Waiting });

@@ -121,7 +121,7 @@ impl From<Slot> for Value {
 }
 
 /// The registers of all the functions that a warp's lanes are in.
-#[derive(Default, Hash)]
+#[derive(Default)]
 pub(crate) struct Registers {
     flags: Vec<Row<u8>>,
     narrow: Vec<Row<u32>>,
@@ -143,6 +143,11 @@ impl Registers {
         grow(&mut self.flags, rows[Class::Flag as usize]);
         grow(&mut self.narrow, rows[Class::Narrow as usize]);
         grow(&mut self.wide, rows[Class::Wide as usize]);
+    }
+
+    /// The first rows of each class.
+    pub(crate) fn first(&self, [flags, narrow, wide]: PerClass) -> impl std::hash::Hash {
+        (&self.flags[..flags], &self.narrow[..narrow], &self.wide[..wide])
     }
 
     #[inline(always)]

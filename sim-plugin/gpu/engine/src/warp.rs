@@ -29,6 +29,8 @@ use crate::lanes::{LANES, Mask, PerClass, Registers, Row, Value, first_lane, lan
 const IDLE_POLLS: u32 = 4;
 /// After this many turns, a group yields even if it does not seem to be spinning.
 const TURNS_BEFORE_YIELDING: u32 = 1024;
+/// How many calls and returns a warp may make in one turn.
+const CALLS_IN_A_TURN: usize = 4096;
 /// The least stack that a call takes on a GPU, for its return address and saved registers.
 const CALL_BYTES: i64 = 16;
 
@@ -44,6 +46,11 @@ pub(crate) struct WarpState {
     pub(crate) stacks: Stacks,
     /// How far the stacks of the active lanes may grow.
     pub(crate) stack_limit: i64,
+    /// The height of those stacks when the lanes entered their parallel region. Where all threads run
+    /// the code before a region, clang gives each its own copy of the variables that it shares.
+    pub(crate) shared_stack: u64,
+    /// Whether it should let another warp run at the end of this iteration.
+    gives_way: bool,
     /// How many threads voted true and false at the last barrier that took a vote.
     pub(crate) votes: [u32; 2],
     /// How often it has read the time, and its count of cycles.
@@ -72,7 +79,9 @@ impl WarpState {
     }
 
     /// Notes that an atomic operation has changed memory, so that its lanes are not merely waiting.
-    pub(crate) fn note_progress(&mut self) {
+    /// If they may have taken a piece of work by it, the other warps should get their share.
+    pub(crate) fn note_progress(&mut self, may_take_work: bool) {
+        self.gives_way |= may_take_work;
         self.idle_polls = 0;
     }
 
@@ -108,11 +117,18 @@ struct Frame<'g> {
     /// A GPU's driver gives a kernel all the stack that it is sure to need, and only a fixed amount
     /// for recursion. So this rises with each function that is entered for the first time.
     stack_limit: i64,
+    /// See [`WarpState::shared_stack`].
+    shared_stack: Option<u64>,
 }
 
 impl<'g> Frame<'g> {
     fn and_callers(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |frame| Some(&*frame.caller.as_ref()?.0))
+    }
+
+    /// Where its registers end.
+    fn end(&self) -> PerClass {
+        [0, 1, 2].map(|class| self.base[class] + self.code.rows[class])
     }
 
     /// Its function, and the place in its caller.
@@ -202,7 +218,9 @@ pub(crate) struct Warp<'g> {
     /// All groups but the one that is running.
     groups: Vec<Group<'g>>,
     /// How many more times it may go round a loop in this turn.
-    loops: usize,
+    pub(crate) loops: usize,
+    /// The same for calls and returns.
+    calls: usize,
     preemptions: u32,
 }
 
@@ -225,6 +243,8 @@ impl<'g> Warp<'g> {
             threads: [0, 1, 2].map(|dimension| Row::from_fn(|lane| places[lane][dimension])),
             stacks: Stacks::new(),
             stack_limit: 0,
+            shared_stack: 0,
+            gives_way: false,
             votes: [0; 2],
             time_reads: 0,
             cycles: 0,
@@ -233,7 +253,7 @@ impl<'g> Warp<'g> {
             polls: [0; _],
             idle_polls: 0,
         };
-        Self { state, live: 0, groups: Vec::new(), loops: 0, preemptions: 0 }
+        Self { state, live: 0, groups: Vec::new(), loops: 0, calls: 0, preemptions: 0 }
     }
 
     /// Puts its lanes at the start of the kernel, with the arguments in their registers.
@@ -257,7 +277,14 @@ impl<'g> Warp<'g> {
         self.state.order = grid.checks.as_ref().map(|_| Box::new(WarpOrder::new(self.state.index)));
         self.live = Mask::MAX >> LANES.saturating_sub(grid.threads - self.state.index * LANES);
         let stack_limit = (grid.settings.stack_bytes as u64 + code.stack_bytes) as i64;
-        let frame = Rc::new(Frame { code, caller: None, base: [0; 3], depth: 0, stack_limit });
+        let frame = Rc::new(Frame {
+            code,
+            caller: None,
+            base: [0; 3],
+            depth: 0,
+            stack_limit,
+            shared_stack: None,
+        });
         self.groups.push(Group {
             lanes: self.live,
             frame,
@@ -276,7 +303,7 @@ impl<'g> Warp<'g> {
         context: &mut Context<'_>,
         loops: usize,
     ) -> Result<Pause, Box<Fault>> {
-        self.loops = loops;
+        (self.loops, self.calls) = (loops, CALLS_IN_A_TURN);
         let mut pause = Pause::Spinning;
         loop {
             let Some(group) = self.take_next() else {
@@ -473,9 +500,10 @@ impl<'g> Warp<'g> {
                         }
                     };
                     // Calls are counted too, or a tree of them could keep the turn for ever.
-                    self.loops = self.loops.saturating_sub(1);
+                    self.calls -= 1;
                     meeting_point = self.switch_to(group.lanes, &group.frame);
-                    if self.loops == 0 {
+                    if self.calls == 0 {
+                        self.calls = CALLS_IN_A_TURN;
                         return Ok(self.interrupt(context, group));
                     } else if group.next >= meeting_point {
                         self.park(group);
@@ -488,7 +516,7 @@ impl<'g> Warp<'g> {
             if next <= block.index {
                 self.state.iterations = self.state.iterations.wrapping_add(1);
                 self.loops = self.loops.saturating_sub(1);
-                if self.loops == 0 || self.state.idle_polls >= IDLE_POLLS {
+                if self.loops == 0 || self.state.idle_polls >= IDLE_POLLS || self.state.gives_way {
                     return Ok(self.interrupt(context, ready(lanes, frame, next)));
                 }
             }
@@ -518,6 +546,7 @@ impl<'g> Warp<'g> {
         self.state.active = lanes;
         self.state.registers.base = frame.base;
         self.state.stack_limit = frame.stack_limit;
+        self.state.shared_stack = frame.shared_stack.unwrap_or(0);
         self.meeting_point(frame)
     }
 
@@ -526,6 +555,7 @@ impl<'g> Warp<'g> {
     fn interrupt(&mut self, context: &Context<'_>, group: Group<'g>) -> Halt {
         let is_spinning = std::mem::take(&mut self.state.idle_polls) >= IDLE_POLLS;
         self.preemptions = self.preemptions.wrapping_add(1);
+        self.state.gives_way = false;
         // A warp is stuck only if all its groups are, so they all get turns while that is in question.
         let yields = group.frame.code.lanes_are_independent
             && (is_spinning
@@ -625,18 +655,19 @@ impl<'g> Warp<'g> {
         if stack_limit < self.state.stacks.tops.0[lane] as i64 {
             return stop(lane, stack_overflow(grid, true));
         }
-        let add = |a: PerClass, b: PerClass| [0, 1, 2].map(|class| a[class] + b[class]);
-        let base = add(caller.base, caller.code.rows);
-        self.state.registers.reserve(add(base, code.rows));
+        let base = caller.end();
+        self.state.registers.reserve([0, 1, 2].map(|class| base[class] + code.rows[class]));
         let [from, to] = [caller.base, base].map(|base| base[Class::Wide as usize]);
         for (words, rows) in call.arguments.iter().zip(&code.parameters) {
             for (word, row) in words.iter().zip(rows.clone()) {
                 self.copy_row(group.lanes, from + word, to + row);
             }
         }
+        let shared_stack =
+            caller.shared_stack.or(code.starts_region.then_some(self.state.stacks.tops.0[lane]));
         let (depth, caller) = (caller.depth + 1, Some((group.frame.clone(), group.next)));
         Ok(Group {
-            frame: Rc::new(Frame { code, caller, base, depth, stack_limit }),
+            frame: Rc::new(Frame { code, caller, base, depth, stack_limit, shared_stack }),
             next: 0,
             ..group
         })
@@ -671,7 +702,10 @@ impl<'g> Warp<'g> {
     /// Feeds a hasher all that decides what the warp does next, apart from the memory that it shares.
     pub(crate) fn hash_state(&self, hasher: &mut impl Hasher) {
         let WarpState { registers, stacks, time_reads, cycles, .. } = &self.state;
-        (registers, stacks, time_reads, cycles).hash(hasher);
+        let ends = self.groups.iter().map(|group| group.frame.end());
+        let rows = ends
+            .fold([0; 3], |most: PerClass, end| [0, 1, 2].map(|class| most[class].max(end[class])));
+        (registers.first(rows), stacks.in_use(), stacks.tops, time_reads, cycles).hash(hasher);
         for Group { lanes, frame, next, status, .. } in &self.groups {
             (lanes, next, status).hash(hasher);
             frame.and_callers().for_each(|frame| frame.place().hash(hasher));

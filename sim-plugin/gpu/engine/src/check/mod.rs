@@ -101,6 +101,8 @@ pub(crate) struct GridChecks {
 pub(crate) struct BlockChecks {
     /// The shadow of its shared memory, by page.
     pages: FxHashMap<u64, Page>,
+    /// The last value that a whole warp has stored at each address there.
+    stored: FxHashMap<u64, u64>,
     objects: SyncObjects,
     lookalikes: Lookalikes,
     /// What the warps that have arrived at each barrier know, and what those that have ended knew.
@@ -153,6 +155,14 @@ impl GridChecks {
             }
             violations.push(violation);
         }
+        // A read that comes too early is one mistake, and the race says more about it.
+        let is_raced_on = |place| {
+            causes
+                .keys()
+                .any(|(variable, _)| variable.is_some() && *variable == variable_at(&place))
+        };
+        let is_side_effect = |it: &Violation| matches!(it, Violation::UndefinedRead { place, .. } if is_raced_on(place.clone()));
+        violations.retain(|it| !is_side_effect(it));
         violations
             .extend(self.shadow.has_lost_history.load(Relaxed).then_some(Violation::HistoryLost));
         violations
@@ -163,13 +173,17 @@ impl GridChecks {
     }
 }
 
+/// The address that stands for the variable at some place.
+fn variable_at(place: &Place) -> Option<usize> {
+    match place {
+        Place::Live(extent) | Place::Shared(Some(extent)) => Some(extent.start),
+        _ => None,
+    }
+}
+
 impl Race {
     /// The variable, and the lines that must be the same for two races to count as one.
     fn cause(&self) -> (Option<usize>, Vec<(Option<String>, u32)>) {
-        let variable = match &self.place {
-            Place::Live(extent) | Place::Shared(Some(extent)) => Some(extent.start),
-            _ => None,
-        };
         let parties = [&self.later, &self.earlier].into_iter();
         let lines = parties.filter(|it| it.kind != AccessKind::Read || self.may_be_atomic_read);
         let line =
@@ -177,7 +191,7 @@ impl Race {
         let mut lines: Vec<_> = lines.filter_map(line).collect();
         lines.sort();
         lines.truncate(if self.may_be_atomic_read { 2 } else { 1 });
-        (variable, lines)
+        (variable_at(&self.place), lines)
     }
 
     fn absorb(&mut self, other: &Self) {
@@ -211,6 +225,7 @@ impl Context<'_> {
     pub(crate) fn check(&mut self, warp: &mut WarpState, access: &Observed<'_>) -> StepResult {
         let Observed { site, addresses, .. } = *access;
         let (grid, first) = (self.grid, addresses.0[first_lane(warp.active)]);
+        let releasing = warp.order.as_mut().map_or(0, |order| std::mem::take(&mut order.releasing));
         if window_at(first) == SHARED_WINDOW
             && grid.program().is_runtime_slot(shared_slot(first - SHARED_WINDOW))
         {
@@ -221,9 +236,13 @@ impl Context<'_> {
         if let Some(observer) = &grid.observer {
             self.observe(&**observer, access, lanes, undefined.is_none());
         }
+        // Below that height, each thread's stack has its own copy of variables that are meant to be one.
+        let is_meant_to_be_shared =
+            |lane: usize| addresses.0[lane].wrapping_sub(LOCAL_WINDOW) < warp.shared_stack;
+        let lanes = lanes | warp.active & lanes_where(is_meant_to_be_shared);
         if lanes != 0 && !site.is_runtime {
             let is_uniform = uniform(addresses, lanes).is_some();
-            if let Some(conflict) = self.find_races(warp, access, lanes, is_uniform) {
+            if let Some(conflict) = self.find_races(warp, access, lanes, releasing, is_uniform) {
                 self.report_race(warp, access, &conflict)?;
             }
         }
@@ -237,6 +256,7 @@ impl Context<'_> {
         warp: &mut WarpState,
         access: &Observed<'_>,
         mut lanes: Mask,
+        releasing: Mask,
         is_uniform: bool,
     ) -> Option<Conflict> {
         let Observed { site, size, addresses, values } = *access;
@@ -269,9 +289,12 @@ impl Context<'_> {
                     let (lane, address) = (first_lane(lanes), addresses.0[first_lane(lanes)]);
                     lanes &= lanes - 1;
                     let mut record = own.in_lane(lane);
+                    // Whoever acquires what an atomic write releases may use its word as any other.
+                    let is_kept = releasing & 1 << lane == 0;
                     let is_ordered =
                         |earlier: Record| order.has_seen(format, earlier, record, site.is_lockstep);
-                    let Some(earlier) = page.add(address % PAGE, size, record, format, is_ordered)
+                    let Some(earlier) =
+                        page.add(address % PAGE, size, record, is_kept, format, is_ordered)
                     else {
                         continue;
                     };
@@ -282,7 +305,7 @@ impl Context<'_> {
                         && (addresses.0[twin], values.0[twin]) == (address, values.0[lane])
                     {
                         record = record.for_whole_warp();
-                        page.add(address % PAGE, size, record, format, |_| true);
+                        page.add(address % PAGE, size, record, true, format, |_| true);
                         continue;
                     }
                     let found = conflict.get_or_insert(Conflict {
@@ -296,9 +319,15 @@ impl Context<'_> {
                 }
             };
             match window_at(number * PAGE) {
-                SHARED_WINDOW => visit(block.pages.entry(number).or_default()),
-                _ => checks.shadow.with_page(number, visit),
+                0 => checks.shadow.with_page(number, visit),
+                _ => visit(block.pages.entry(number).or_default()),
             }
+        }
+        // LLVM lets all threads of a team initialise the team's variables, to spare them a branch.
+        if is_whole && !site.is_lockstep && window_at(addresses.0[first]) != 0 {
+            let is_repeat =
+                block.stored.insert(addresses.0[first], values.0[first]) == Some(values.0[first]);
+            return conflict.filter(|it| !(is_repeat && it.earlier.site() == site.number));
         }
         conflict
     }

@@ -66,6 +66,8 @@ pub(crate) struct WarpOrder {
     fenced: Mask,
     /// Whether a fence of GCC's runtime is waiting for the atomic operation that it belongs to.
     is_fenced_once: bool,
+    /// The lanes that release with the atomic write that is under way.
+    pub(super) releasing: Mask,
     /// The count of loop iterations at its last access, and the addresses of its last few loads.
     iterations: u32,
     loads: [u64; 8],
@@ -202,6 +204,7 @@ impl WarpOrder {
             outright = active;
         }
         let (mut lanes, mut released) = (active & (outright | self.fenced), SmallVec::new());
+        self.releasing = lanes;
         if lanes == 0 {
             return released;
         }

@@ -245,13 +245,14 @@ impl Page {
         self.count_bytes();
     }
 
-    /// Adds an access, and returns an earlier one that it races with.
+    /// Adds an access if it `is_kept`, and returns an earlier one that it races with.
     #[inline(always)]
     pub(super) fn add(
         &mut self,
         offset: u64,
         size: u64,
         record: Record,
+        is_kept: bool,
         format: Format,
         has_seen: impl Fn(Record) -> bool,
     ) -> Option<Record> {
@@ -271,7 +272,9 @@ impl Page {
                 }
             }
             let own = kind.planes().start;
-            if kind == Kind::Write || !is_open(self.get(own, cell)) {
+            if !is_kept {
+                continue;
+            } else if kind == Kind::Write || !is_open(self.get(own, cell)) {
                 self.set(own, cell, record);
             } else {
                 let [first, second] = [self.get(own, cell), self.get(own + 1, cell)];

@@ -25,6 +25,8 @@ pub(crate) struct Code {
     pub(crate) is_kernel: bool,
     /// Whether a lane that waits in a loop lets the others of its warp go on.
     pub(crate) lanes_are_independent: bool,
+    /// Whether it is the function by which LLVM's runtime starts a parallel region.
+    pub(crate) starts_region: bool,
     /// The first is the entry.
     pub(crate) blocks: Vec<BasicBlock>,
     /// How many registers it needs.
@@ -118,6 +120,8 @@ impl Code {
             function: id,
             is_kernel: function.is_entry,
             lanes_are_independent: has_independent_lanes(module),
+            starts_region: ["__kmpc_parallel_51", "__kmpc_parallel_60"]
+                .contains(&&*program.linked.symbol(id).name),
             blocks,
             rows: translator.rows,
             stack_bytes: layout.stack_bytes + layout.stack_align,

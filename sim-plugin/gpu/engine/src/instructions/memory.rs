@@ -9,7 +9,7 @@ use super::float::Basic;
 use super::{B32, B64, PRED, Result, Translator, bits, integer_of, is_float, unsupported_type};
 use crate::access::{Access, Word, window_at, window_of};
 use crate::block::Context;
-use crate::code::Layout;
+use crate::code::{Layout, has_independent_lanes};
 use crate::fault::AccessKind;
 use crate::lanes::{Class, Row, Slot, Source, Value, first_lane, index_of, lanes_of};
 use crate::warp::WarpState;
@@ -333,6 +333,9 @@ impl Translator<'_> {
         };
         let address = self.generic_address(address, space)?;
         let access = self.access(AccessKind::Update, of, space);
+        // Where a warp is one thread, it would otherwise take all the chunks of a dynamic schedule.
+        let may_take_work =
+            !has_independent_lanes(self.module) && self.register(&self.operands[0]).is_some();
         let checked = self.begin_checks(AccessKind::Update, address, of, &self.operands[0])?;
         let replaces = match operation {
             "exch" => Some(b),
@@ -361,7 +364,7 @@ impl Translator<'_> {
                 }
                 let lane = first_lane(warp.active);
                 match has_changed {
-                    true => warp.note_progress(),
+                    true => warp.note_progress(may_take_work),
                     false => warp.note_poll(addresses.0[lane], warp.registers.get(d.into(), lane)),
                 }
                 Ok(())

@@ -126,3 +126,31 @@ fn a_copy_passes_on_whether_its_bytes_are_defined() {
     view(copy).note_written(8, Some(&view(written)));
     assert!(is_defined(copy));
 }
+
+#[test]
+fn a_flag_may_be_reset_by_the_thread_that_has_waited_for_it() {
+    let body = "setp.eq.u32 %p1, id, 0; @%p1 st.release.gpu.u32 [data], 1; @%p1 exit;
+        wait: ld.acquire.gpu.u32 %r1, [data]; setp.eq.u32 %p1, %r1, 0; @%p1 bra wait; st.u32 [data], 0;";
+    checked(body).sized(2, 1).run(&[0]);
+}
+
+#[test]
+fn all_warps_may_give_a_shared_variable_its_first_value() {
+    checked("st.shared.u32 [tile], 5; bar.sync 0; ld.shared.u32 %r1, [tile];")
+        .sized(1, 96)
+        .run(&[0]);
+    only_race(&checked("st.shared.u32 [tile], %warpid;").sized(1, 96), 1);
+}
+
+#[test]
+fn variables_from_before_a_parallel_region_count_as_shared() {
+    let bench = |region: &str| {
+        let function = ".func __kmpc_parallel_51(.reg .b64 at) { call region, (at); }";
+        let region =
+            format!(".func region(.reg .b64 at) {{ .local .u32 own; {region} }} {function}");
+        let body = ".local .u32 t; cvta.local.u64 %rd1, t; st.u32 [%rd1], id; call __kmpc_parallel_51, (%rd1);";
+        Bench::checked(&kernel(&region, body))
+    };
+    bench("st.u32 [own], %tid.x;").run(&[0]);
+    assert_eq!(only_race(&bench("st.u32 [at], %tid.x;"), 1).place, Place::Local);
+}

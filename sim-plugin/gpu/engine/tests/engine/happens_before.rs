@@ -170,7 +170,8 @@ fn races(steps: &[Step]) -> BTreeSet<[Event; 2]> {
 }
 
 /// The shadow keeps two reads of a byte, or two atomic operations. That is enough for barriers, but
-/// a flag or a few lanes can order just those two before a write that races with a third.
+/// a flag or a few lanes can order just those two before a write that races with a third. And it
+/// does not keep an atomic write that releases, as one after a fence does.
 fn is_beyond_the_shadow(steps: &[Step]) -> bool {
     let users = |byte: usize, wanted: (Kind, bool)| {
         let users = steps.iter().flat_map(|step| match step {
@@ -185,8 +186,18 @@ fn is_beyond_the_shadow(steps: &[Step]) -> bool {
     };
     let kinds =
         [Kind::Read, Kind::AtomicRead, Kind::AtomicAdd].map(|kind| [(kind, false), (kind, true)]);
-    steps.iter().any(|step| matches!(step, Step::Flag { .. } | Step::WarpBarrier(0b011 | 0b110)))
-        && (0..DATA).any(|byte| kinds.as_flattened().iter().any(|kind| users(byte, *kind) > 2))
+    let is_crowded =
+        (0..DATA).any(|byte| kinds.as_flattened().iter().any(|kind| users(byte, *kind) > 2));
+    let has_fenced = |thread: &usize, before: usize| {
+        steps[..before].iter().any(|step| matches!(step, Step::Flag { from, to, ordering: Some(false) } if [from, to].contains(&thread)))
+    };
+    steps.iter().enumerate().any(|(index, step)| match step {
+        Step::Flag { .. } | Step::WarpBarrier(0b011 | 0b110) => is_crowded,
+        Step::Access { threads, kind: Kind::AtomicAdd, .. } => {
+            threads.iter().any(|it| has_fenced(it, index))
+        }
+        _ => false,
+    })
 }
 
 proptest! {
