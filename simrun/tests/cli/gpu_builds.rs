@@ -107,6 +107,25 @@ fn an_undefined_symbol_fails_the_link_if_a_kernel_can_reach_it() {
 }
 
 #[test]
+fn a_program_with_more_constants_than_a_gpu_holds_is_refused() {
+    let sandbox = Sandbox::new();
+    let source = "#include <omp.h>
+        char table[BYTES];
+        #pragma omp allocate(table) allocator(omp_const_mem_alloc)
+        #pragma omp declare target to(table)
+        int main(int count, char **words) {
+        #pragma omp target map(count)
+          count = table[count];
+          return count;
+        }";
+    sandbox.write("a.c", source).run("simrun cc --gpu -DBYTES=65000 a.c -o fits").success();
+    sandbox.run("./fits").success();
+    sandbox.run("simrun cc --gpu -DBYTES=66000 a.c -o large").success();
+    let ran = sandbox.run("./large");
+    assert!(ran.status != Some(0) && ran.stderr.contains("65536 bytes of constant"), "{ran:?}");
+}
+
+#[test]
 fn check_instruments_the_host_and_marks_the_image() {
     let sandbox = with_sources();
     for version in [19, 22] {

@@ -20,6 +20,9 @@ use crate::memory::{Memory, Usage};
 /// The distance between the addresses of functions.
 const FUNCTION_BYTES: usize = 16;
 
+/// The constant memory that all the kernels of a program share.
+const MAX_CONSTANT_BYTES: usize = 64 << 10;
+
 /// Each shared variable has a slot of this many addresses, with a gap on both sides, so that an
 /// access is known to be in or beside it. Addresses in the shared space must fit 32 bits.
 const SHARED_SLOT: u64 = 1 << 18;
@@ -118,8 +121,21 @@ impl Program {
         let kernels = linked.definitions().filter(|(_, symbol)| {
             matches!(&symbol.definition, Definition::Function(it) if it.is_entry && it.has_body)
         });
+        let mut constant_bytes = 0;
         for id in linked.reachable(kernels.map(|(id, _)| id)) {
             let symbol = linked.symbol(id);
+            if let Definition::Variable(variable) = &symbol.definition
+                && variable.space == Space::Const
+            {
+                constant_bytes += variable.size;
+                if constant_bytes > MAX_CONSTANT_BYTES {
+                    let cause = format!(
+                        "the kernels use more than the {MAX_CONSTANT_BYTES} bytes of constant memory \
+                         that a GPU has"
+                    );
+                    return Err(linked.error(id, cause));
+                }
+            }
             let may_be_missing = match &symbol.definition {
                 Definition::Variable(variable) => variable.space == Space::Shared,
                 _ => symbol.linkage == simrun_ptx::Linkage::Weak,
