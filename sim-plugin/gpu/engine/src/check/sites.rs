@@ -232,6 +232,16 @@ impl<'m> Analysis<'m> {
         verdict.unwrap_or(false)
     }
 
+    /// Whether a load is that of the loop by which GCC's OpenACC hands a whole frame, word by word, to
+    /// the other lanes or workers. The loop counts down, and only shuffles or stores each word.
+    fn copies_frame(&self, index: u32) -> bool {
+        let instructions = &self.function.instructions[(index as usize).saturating_sub(1)..];
+        let [before, _, after, ..] = instructions else { return false };
+        name_of(self.module, before) == "add"
+            && matches!(&before.operands[..], [count, old, Operand::Integer(step)] if count == old && *step as i32 == -1)
+            && matches!(self.module.opcode(after), "mov.b64" | "st.u64")
+    }
+
     fn uses_value(&self, index: u32, data: &Operand, size: u64) -> bool {
         let (load, &Operand::Register(register)) =
             (&self.function.instructions[index as usize], data)
@@ -239,6 +249,9 @@ impl<'m> Analysis<'m> {
             return false;
         };
         let address = &load.operands[1];
+        if self.is_lockstep && self.copies_frame(index) {
+            return false;
+        }
         if self.computed_with.contains(&register) {
             // A bit-field is set by masking its whole word and storing that back.
             let masks = |it: &Instruction| {
