@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use simrun_events::findings::CHECK_VARIABLE;
 use simrun_plugin_api::VIRTUAL_GPU;
 use simrun_scenario::Scenario;
 use simrun_scenario::config::{Config, DeviceConfig, Fault, Isolation, MAX_DEVICES};
@@ -54,6 +55,9 @@ pub struct DeviceOptions {
     /// Add a fault, with the keys of a scenario's: op=alloc,nth=2 [default effect: fail]
     #[arg(long, value_name = "KEY=VALUE,…", value_parser = simrun_scenario::parse_fault)]
     fault: Vec<Fault>,
+    /// Find races and undefined reads inside kernels, in a program that is built for NVIDIA's GPUs
+    #[arg(long)]
+    check: bool,
 }
 
 impl DeviceOptions {
@@ -101,7 +105,7 @@ impl DeviceOptions {
             .into_iter()
             .chain(faults)
             .filter_map(|(name, value)| Some([name.into(), value?]));
-        given.flatten().collect()
+        given.flatten().chain(self.check.then(|| "--check".into())).collect()
     }
 
     /// The variables for a scenario, or else for inherited settings, as these options change them.
@@ -147,6 +151,11 @@ impl DeviceOptions {
             variables.insert(PLUGINS_VARIABLE.into(), VIRTUAL_PLUGINS.into());
             sim.faults.extend_from_slice(&self.fault);
             sim.check().context("--fault")?;
+        }
+        if self.check {
+            let plugins = value_of(&variables, PLUGINS_VARIABLE).unwrap_or(VIRTUAL_PLUGINS.into());
+            variables.insert(PLUGINS_VARIABLE.into(), plugins);
+            variables.insert(CHECK_VARIABLE.into(), "1".into());
         }
         sim.isolation = self.isolation.unwrap_or(sim.isolation);
         if scenario.is_some()
@@ -195,6 +204,11 @@ pub fn describe_unfired(faults: &[Fault]) -> String {
 /// The value that a program gets for a variable: ours, or else the inherited one.
 pub fn value_of(variables: &Variables, name: &str) -> Option<OsString> {
     variables.get(name).cloned().or_else(|| env::var_os(name)).filter(|value| !value.is_empty())
+}
+
+/// Whether these variables turn on the virtual GPU's checks.
+pub fn asks_for_checks(variables: &Variables) -> bool {
+    value_of(variables, CHECK_VARIABLE).is_some_and(|value| value == "1")
 }
 
 /// The plugins that a program gets with these variables.

@@ -27,6 +27,10 @@ const WAIT_FOR_STRAGGLERS: Duration = Duration::from_secs(5);
 /// The remark on a test or a scenario that passed without offloading anything.
 pub const NO_DEVICE: &str = "used no device";
 
+/// The remark on a run that the checker has followed on the virtual CPU device.
+pub const RACES_NEED_GPU: &str =
+    "races inside kernels are found only on the virtual GPU: build with --gpu --check";
+
 /// A program that is ready to be run.
 pub struct Run {
     command: Command,
@@ -47,6 +51,8 @@ pub struct Outcome {
     is_mandatory: bool,
     /// Whether it has regions from GCC, which must run on the virtual GPU.
     needs_gcc_kernel: bool,
+    /// Whether the virtual GPU's checks were asked for.
+    pub(crate) needs_checks: bool,
     folder: Option<TempDir>,
 }
 
@@ -80,6 +86,8 @@ pub enum Obstacle {
     NeverLoaded,
     /// A program from GCC succeeded without running a kernel. libgomp falls back to the host silently.
     GccRanOnHost,
+    /// Checks were asked for, and kernels ran where there are none.
+    Unchecked,
 }
 
 impl fmt::Display for Obstacle {
@@ -89,6 +97,7 @@ impl fmt::Display for Obstacle {
             Self::RecordsLost => "the run's events or findings could not all be written; is the disk or the temporary folder full?",
             Self::NeverLoaded => "OMP_TARGET_OFFLOAD is mandatory, but no process loaded the offload runtime: build the program with `simrun cc`, or with -fopenmp-targets",
             Self::GccRanOnHost => "the program has regions from GCC, and ran none on the virtual GPU: build it with -foffload=nvptx-none, install libgomp's nvptx plugin, and leave `sim-gpu` among the plugins",
+            Self::Unchecked => "--check was given, but the program's kernels ran unchecked, on another device than the virtual GPU: build it with `simrun cc --gpu` or for NVIDIA's GPUs, and give --plugin sim-gpu if it has code for other devices too",
         })
     }
 }
@@ -227,6 +236,7 @@ impl Run {
             tally: self.tally,
             is_mandatory,
             needs_gcc_kernel,
+            needs_checks: environment::asks_for_checks(&variables),
             folder: self.folder,
         }
     }
@@ -271,9 +281,18 @@ impl Outcome {
                 self.needs_gcc_kernel && has_succeeded && !self.has(Count::Kernels),
                 Obstacle::GccRanOnHost,
             ),
+            (
+                self.needs_checks && has_succeeded && self.has_unchecked_kernels(),
+                Obstacle::Unchecked,
+            ),
             (self.is_mandatory && has_exited && !self.has(Count::Loads), Obstacle::NeverLoaded),
         ];
         obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle))
+    }
+
+    fn has_unchecked_kernels(&self) -> bool {
+        let checked = [Count::CheckedCpuKernels, Count::CheckedGpuKernels];
+        self.tally.get(Count::Kernels) > checked.map(|it| self.tally.get(it)).iter().sum()
     }
 
     /// Fails, with the program's output, if nothing can be concluded from the run.

@@ -21,6 +21,11 @@ pub fn warn(message: impl std::fmt::Display) {
     anstream::eprintln!("simrun: {NEUTRAL}warning:{NEUTRAL:#} {message}");
 }
 
+/// Prints a remark on a run.
+pub fn note(message: impl std::fmt::Display) {
+    anstream::eprintln!("simrun: {FAINT}note:{FAINT:#} {message}");
+}
+
 /// The text without escape sequences, or characters that a terminal obeys or XML forbids.
 pub fn printable(text: &str) -> String {
     let is_unsafe = |letter: char| {

@@ -1,6 +1,8 @@
 // Half of a warp waits for its other half, which waits at the team's barrier.
 // finding: deadlock
 // needs: gpu
+// compiler: clang
+// help: same barriers
 
 int main(void) {
 #pragma omp target teams ompx_bare num_teams(1) thread_limit(32)

@@ -21,7 +21,11 @@ int main(void) {
   {
     memset(text, '-', 8);
     modf(3.5 + got, whole);
+#ifdef __NVPTX__
+    digits[0] = '0' + (int)whole[0];
+#else
     snprintf(digits, sizeof digits, "%d", (int)whole[0]);
+#endif
     got = digits[0];
   }
   snprintf(text, sizeof text, "a%dcdefgh", got - '0');

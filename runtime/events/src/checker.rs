@@ -1,16 +1,20 @@
 //! The table through which the runtime and the virtual device reach the checker, the library that
 //! `simrun cc --check` links into a program.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
+use serde::Deserialize;
 use simrun_plugin_api::{DeviceAddr, HostAddr, Reporter};
 
+use crate::findings::SourceFrame;
 use crate::{Event, VERSION};
 
 /// The file of the checker, in the runtime folder.
 pub const CHECKER_FILE: &str = "libsimrun_check.so";
-/// The checker's one symbol besides its hooks, a `static` [`Checker`].
+/// The symbol of the checker's `static` [`Checker`].
 pub const CHECKER_SYMBOL: &CStr = c"simrun_checker";
+/// The symbol of its `static` [`GpuChecker`].
+pub const GPU_CHECKER_SYMBOL: &CStr = c"simrun_gpu_checker";
 
 /// The checker's functions.
 #[repr(C)]
@@ -51,7 +55,47 @@ impl Checker {
     }
 }
 
-/// The event that [`Checker::send`] has encoded.
-pub fn decode(bytes: &[u8]) -> Option<Event<'_>> {
+/// The checker's functions for the virtual GPU's driver.
+#[repr(C)]
+pub struct GpuChecker {
+    /// Gives a number to an instruction. [`Self::number`] encodes its source lines.
+    pub number_instruction: unsafe extern "C" fn(bytes: *const u8, len: usize) -> usize,
+    /// Gives a handle for the kernel that the calling thread's construct is launching, or null if the
+    /// checker does not follow it. Any threads may use the handle at once.
+    pub begin_kernel: extern "C" fn() -> *mut c_void,
+    /// Takes an access of that kernel.
+    pub access: unsafe extern "C" fn(kernel: *mut c_void, access: &GpuAccess),
+    /// Releases the handle.
+    pub end_kernel: unsafe extern "C" fn(kernel: *mut c_void),
+}
+
+/// An access that the virtual GPU has found to be within bounds.
+#[repr(C)]
+pub struct GpuAccess {
+    /// Its first byte.
+    pub address: usize,
+    /// The number of bytes.
+    pub len: usize,
+    /// Whether it is a store.
+    pub is_write: bool,
+    /// Whether it is atomic.
+    pub is_atomic: bool,
+    /// Whether it has loaded poison and uses it, and the GPU has not reported that itself.
+    pub uses_poison: bool,
+    /// The number of its instruction.
+    pub instruction: usize,
+}
+
+impl GpuChecker {
+    /// The number for an instruction with these source lines.
+    pub fn number(&self, stack: &[SourceFrame]) -> usize {
+        let bytes = postcard::to_allocvec(stack).expect("every stack has an encoding");
+        // SAFETY: the bytes are valid for their length.
+        unsafe { (self.number_instruction)(bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+/// What [`Checker::send`] or [`GpuChecker::number`] has encoded.
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     postcard::from_bytes(bytes).ok()
 }

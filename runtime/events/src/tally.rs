@@ -29,7 +29,7 @@ pub const VARIABLE: &str = "SIMRUN_TALLY";
 pub const MAX_FAULTS: usize = 256;
 
 /// Starts the name of a tally's file. The number changes with the layout of [`Counters`].
-const NAME: &str = "simrun-tally-2-";
+const NAME: &str = "simrun-tally-3-";
 
 /// Something that is counted.
 #[derive(Clone, Copy)]
@@ -42,6 +42,10 @@ pub enum Count {
     DeviceUsers,
     /// A kernel has started on a device.
     Kernels,
+    /// The checker has followed a kernel on the virtual CPU device.
+    CheckedCpuKernels,
+    /// A kernel has started on the virtual GPU with its checks on.
+    CheckedGpuKernels,
     /// A mistake was reported.
     Findings,
     /// A mistake was passed over because a suppression names it.

@@ -19,7 +19,7 @@ use simrun_check_engine::{
 };
 use simrun_events::checker::{self, Checker, Runtime};
 use simrun_events::findings::{Frame, POISON, RawFinding, Stack, UNTESTED_STATUS};
-use simrun_events::{DeviceEvent, Event, tally};
+use simrun_events::{DeviceEvent, Event, Work, tally};
 use simrun_plugin_api::{DeviceAddr, Urgency};
 use simrun_sys::thread::Key;
 use simrun_sys::{Mapping, PAGE, libomp, limits, lock, memory_file};
@@ -70,7 +70,15 @@ unsafe extern "C" fn receive(bytes: *const u8, len: usize, runtime: &'static Run
         if let Event::Device(_, DeviceEvent::Began(..)) = event {
             ensure_checks_are_on();
         }
-        with_thread(|thread| ENGINE.event(&mut thread.state, event));
+        with_thread(|thread| {
+            if let Event::Device(device, DeviceEvent::Finished(Work::Kernel(..))) = event
+                && !std::mem::take(&mut thread.has_launched_on_gpu)
+                && ENGINE.follows(device)
+            {
+                tally::count(tally::Count::CheckedCpuKernels);
+            }
+            ENGINE.event(&mut thread.state, event);
+        });
     });
 }
 
@@ -103,6 +111,8 @@ pub struct ThreadRecord {
     pub state: Thread,
     /// Whether the next task that it creates is that of a nowait construct.
     pub creates_nowait: bool,
+    /// Whether the kernel that it is waiting for runs on the virtual GPU.
+    pub has_launched_on_gpu: bool,
     stack: Option<Range<usize>>,
 }
 
@@ -165,8 +175,12 @@ fn create_record() -> *mut ThreadRecord {
     static KEY: Key = Key::new(end);
     // SAFETY: neither call has preconditions.
     let state = Thread::new(unsafe { libc::gettid() == libc::getpid() });
-    let thread =
-        Box::into_raw(Box::new(ThreadRecord { state, creates_nowait: false, stack: None }));
+    let thread = Box::into_raw(Box::new(ThreadRecord {
+        state,
+        creates_nowait: false,
+        has_launched_on_gpu: false,
+        stack: None,
+    }));
     // SAFETY: `end` takes the value that is stored here. Without a key the record is merely kept.
     unsafe { KEY.set(thread.cast()) };
     thread
@@ -359,7 +373,8 @@ impl Program for Process {
         }
     }
 
-    fn report(&self, finding: RawFinding, urgency: Urgency) {
+    fn report(&self, mut finding: RawFinding, urgency: Urgency) {
+        crate::virtual_gpu::add_source_lines(&mut finding);
         RUNTIME.get().inspect(|it| keeping_errno(|| finding.send(it.reporter, urgency)));
     }
 

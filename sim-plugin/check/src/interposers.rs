@@ -265,7 +265,8 @@ inputs! {
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> c_int;
 
 /// The threads and locks of these libraries order nothing that the program may rely on.
-const RUNTIMES: [&str; 5] = ["/libomp", "/libiomp", "/libsimrun_", "/libgcc_s", "/libarcher"];
+const RUNTIMES: [&str; 6] =
+    ["/libomp", "/libiomp", "/libsimrun_", "/libcuda.so", "/libgcc_s", "/libarcher"];
 
 fn is_programs(caller: usize) -> bool {
     /// The answers for recent callers. Each entry is a caller shifted left, with the answer in bit 0.

@@ -5,6 +5,7 @@
 //! - `instrumentation` takes the calls that the compiler has put before each access.
 //! - `interposers` stand in front of the C library's allocator, threads, locks and input.
 //! - `ompt` takes libomp's callbacks about regions, tasks and locks.
+//! - `virtual_gpu` takes the accesses of kernels that the virtual GPU runs.
 //! - `instance` holds the engine, takes the runtime's events, and is the engine's view of the process.
 
 /// Exports a function that gets its caller's return address in `register`, as one more argument.
@@ -35,3 +36,5 @@ mod instrumentation;
 mod interposers;
 #[cfg(not(test))]
 mod ompt;
+#[cfg(not(test))]
+mod virtual_gpu;

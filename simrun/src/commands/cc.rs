@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Fortran, Language, Request, check};
+use crate::toolchain::{self, Fortran, Language, Request};
 use crate::{cache, process, text};
 
 pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
@@ -17,10 +17,6 @@ pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
 }
 
 pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
-    anyhow::ensure!(
-        !check::is_given(args),
-        "there is no --check for Fortran: flang 22 cannot instrument loads and stores"
-    );
     let (request, runtime) = (Request::new(args, Path::new("."))?, Runtime::unpack()?);
     Ok(start(Fortran::find(&request)?.command(&request, &runtime)?, &request, &runtime))
 }

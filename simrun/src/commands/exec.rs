@@ -13,7 +13,7 @@ use crate::environment::{self, DeviceOptions, Variables};
 use crate::findings::{self, SuppressOption, SuppressionFile};
 use crate::process::{self, Ending, Finisher};
 use crate::profile::{Observer, ViewOptions};
-use crate::run::{Outcome, Run};
+use crate::run::{Outcome, RACES_NEED_GPU, Run};
 use crate::runtime::Runtime;
 use crate::{BAD_INPUT, outputs, text};
 
@@ -106,8 +106,19 @@ fn write_files(
 pub fn conclude(outcome: &Outcome, check: impl FnOnce() -> Result<()>) -> ExitCode {
     let ending = outcome.finished.ending;
     let has_findings = outcome.has(Count::Findings);
+    if outcome.has(Count::CheckedCpuKernels) && simrun_events::rank().is_none_or(|rank| rank == 0) {
+        text::note(RACES_NEED_GPU);
+    }
     let complaint = match outcome.obstacle() {
         Some(obstacle) => Some(anyhow!("{obstacle}")),
+        None if outcome.needs_checks
+            && ending == Ending::Exited(0)
+            && !outcome.has(Count::Kernels) =>
+        {
+            Some(anyhow!(
+                "--check was given, but no kernel ran on a virtual device, so nothing was checked"
+            ))
+        }
         None => check().err(),
     };
     // The runtime has said why it stopped, and nothing has come between it and us.

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
-use simrun_events::findings::SUPPRESS_VARIABLE;
+use simrun_events::findings::{CHECK_VARIABLE, SUPPRESS_VARIABLE};
+use simrun_events::tally::Count;
 use simrun_scenario::Draft;
 use simrun_scenario::config::Config;
 
@@ -20,9 +21,9 @@ use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, Variables};
 use crate::findings::{SuppressOption, SuppressionFile};
 use crate::parallel;
 use crate::process::Capture;
-use crate::run::{Outcome, Run};
+use crate::run::{Outcome, RACES_NEED_GPU, Run};
 use crate::runtime::Runtime;
-use crate::text::printable;
+use crate::text::{self, printable};
 
 /// The limit for the first run, from whose time the others' limit follows.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -83,6 +84,9 @@ impl<'a> Trial<'a> {
             DECISIVE_VARIABLES.map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
         let env = inherited.into_iter().flatten().chain(scenario.into_iter().flat_map(|it| it.env));
         let mut env: BTreeMap<_, _> = env.collect();
+        env.extend(
+            environment::asks_for_checks(&variables).then(|| (CHECK_VARIABLE.into(), "1".into())),
+        );
         let _suppressions = options.suppress.open(&mut variables)?;
         // A saved run needs them too, but a pipe will be gone by then.
         let lasting = _suppressions.iter().filter(|file| file.in_memory.is_none());
@@ -102,6 +106,9 @@ impl<'a> Trial<'a> {
     /// Makes the run that sets the time-out of the others.
     pub fn first_run(&mut self, sim: &Config) -> Result<Attempt> {
         let run = self.run(sim, &self.env)?;
+        if run.outcome.has(Count::CheckedCpuKernels) {
+            text::note(RACES_NEED_GPU);
+        }
         let scaled = Duration::from_secs(10 + (run.time * 20).as_secs());
         self.limit = self.options.timeout.unwrap_or(scaled);
         Ok(run)

@@ -1,12 +1,16 @@
 //! The Fortran compilers, and the flags that they need. flang builds for our runtime, with the C
 //! compiler's libomp. gfortran builds for GCC's runtime, and so only for the virtual GPU.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use memchr::memmem;
+use simrun_events::findings::CHECK_SYMBOL;
 
 use super::probe::{self, ask};
+use super::request::is_linked;
 use super::{Device, Language, Request, check, gpu};
 use crate::environment::{self, Variables};
 use crate::runtime::Runtime;
@@ -36,6 +40,10 @@ pub enum Fortran {
 impl Fortran {
     /// The one that `SIMRUN_FC` names, or the first on `PATH` that can build what is asked.
     pub fn find(request: &Request) -> Result<Self> {
+        ensure!(
+            !check::is_given(&request.options) || request.device == Device::VirtualGpu,
+            "there is no --check for Fortran without --gpu: flang 22 cannot instrument loads and stores"
+        );
         if let Some(found) = probe::named_by("SIMRUN_FC", |path| Self::examine(path, request)) {
             return found;
         }
@@ -112,9 +120,35 @@ impl Fortran {
             Self::Flang { path, triple } => flang_command(path, triple, request, runtime)?,
             Self::Gfortran { path } => gfortran_command(path, request, runtime),
         };
+        if check::is_given(&request.options) {
+            // Kernels become PTX only in the link, which may not be given the option. So each object
+            // records its command line, with an option in it that has no other effect.
+            command.args(match self {
+                Self::Flang { .. } => ["-frecord-command-line".into(), format!("-D{}", mark())],
+                Self::Gfortran { .. } => {
+                    ["-frecord-gcc-switches".into(), format!("-frandom-seed={}", mark())]
+                }
+            });
+        }
+        command.args(request.options.iter().filter(|option| *option != check::OPTION));
         command.args(request.files);
         Ok(command)
     }
+}
+
+/// The word by which an object, and a program from gfortran, ask for the virtual GPU's checks.
+fn mark() -> Cow<'static, str> {
+    CHECK_SYMBOL.to_string_lossy()
+}
+
+/// Whether `--check` is given, or was when an input of the link was compiled.
+fn checks_kernels(request: &Request) -> bool {
+    // The driver's library has the word too, and a shared library has its image already.
+    let is_marked_object = |content: &[u8]| {
+        !is_linked(content) && memmem::find(content, CHECK_SYMBOL.to_bytes()).is_some()
+    };
+    check::is_given(&request.options)
+        || request.links() && request.arguments.inputs().any(request.base, is_marked_object)
 }
 
 fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) -> Result<Command> {
@@ -128,7 +162,7 @@ fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) 
     if request.device == Device::VirtualGpu {
         // flang has no --cuda-path, and takes the toolkit whose `ptxas` comes first.
         let mut variables = Variables::new();
-        let tools = gpu::toolkit(&clang, has_checker)?.join("bin");
+        let tools = gpu::toolkit(&clang, has_checker || checks_kernels(request))?.join("bin");
         environment::prepend(&mut variables, "PATH", &tools, |_| false)?;
         command.envs(variables);
     }
@@ -141,7 +175,6 @@ fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) 
             command.args(check::link_flags());
         }
     }
-    command.args(&request.options);
     Ok(command)
 }
 
@@ -157,11 +190,13 @@ fn gfortran_command(path: &Path, request: &Request, runtime: &Runtime) -> Comman
         command.args((!request.arguments.has("-shared")).then_some("-no-pie"));
         let drivers = runtime.driver_folder();
         command.arg("-L").arg(runtime.folder()).args(super::runpath_to(&drivers, runtime));
+        if checks_kernels(request) {
+            command.arg(format!("-Wl,--defsym={0}=1,--export-dynamic-symbol={0}", mark()));
+        }
         if !runtime.is_exposed() {
             // libgomp opens the driver by name, and gets the one that is loaded already.
             command.arg("-L").arg(drivers).args(super::always_needed("libcuda.so.1"));
         }
     }
-    command.args(&request.options);
     command
 }

@@ -104,6 +104,10 @@ fn is_for_virtual_gpu(content: &[u8]) -> bool {
     let has = |text: &str| memmem::find(content, text.as_bytes()).is_some();
     let has_bitcode =
         || first_image_in(content).is_some_and(|it| Target::of(it) == Target::Bitcode);
-    let is_linked = Elf::parse_header(content).is_ok_and(|header| header.e_type != ET_REL);
-    !is_linked && (has(PTX_SECTION) || has(gpu::TRIPLE) && has_bitcode())
+    !is_linked(content) && (has(PTX_SECTION) || has(gpu::TRIPLE) && has_bitcode())
+}
+
+/// Whether a file is an executable or a shared library.
+pub(super) fn is_linked(content: &[u8]) -> bool {
+    Elf::parse_header(content).is_ok_and(|header| header.e_type != ET_REL)
 }

@@ -10,13 +10,22 @@ use crate::sandbox::{Ran, Sandbox};
 pub const DEFECTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/defects");
 
 /// A source file, or a folder with `main.c` and the `library.c` that it links to.
+///
+/// The comment at its head names its `finding`, and what it `needs` of `check`, `gpu` and `-O0`. It may
+/// name the only `compiler` that shows it, its `variable`, and a part of the `help`, which its twin
+/// follows.
 struct Defect {
     main: PathBuf,
     library: Option<PathBuf>,
-    kind: String,
+    source: String,
     needs_check: bool,
     /// Whether only the virtual GPU shows it.
     needs_gpu: bool,
+}
+
+fn field<'a>(source: &'a str, name: &str) -> Option<&'a str> {
+    let mut comments = source.lines().map(|line| line.trim_start_matches(['/', '!', ' ']));
+    comments.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
 }
 
 impl Defect {
@@ -26,9 +35,9 @@ impl Defect {
             let library = path.is_dir().then(|| path.join("library.c"));
             let main = if path.is_dir() { path.join("main.c") } else { path };
             let source = fs::read_to_string(&main).unwrap();
-            let field = |name| source.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-            let (kind, needs) = (field("// finding: ").to_owned(), field("// needs: "));
-            Self { main, library, kind, needs_check: needs == "check", needs_gpu: needs == "gpu" }
+            let [needs_check, needs_gpu] =
+                ["check", "gpu"].map(|it| field(&source, "needs").unwrap().contains(it));
+            Self { main, library, source, needs_check, needs_gpu }
         };
         let all: Vec<_> = fs::read_dir(DEFECTS).unwrap().map(read).collect();
         assert!(all.len() > 16);
@@ -36,12 +45,27 @@ impl Defect {
     }
 
     fn run(&self, sandbox: &Sandbox, setup: &Setup, flags: &str) -> (Ran, Report) {
-        let Setup { clang, flags: common, isolation } = setup;
-        let driver = if self.main.extension().unwrap() == "cpp" { "c++" } else { "cc" };
+        let Setup { compiler, flags: common, isolation } = setup;
+        let is_openacc = self.source.contains("acc parallel");
+        let model = if is_openacc { "-fopenacc" } else { "-fopenmp" };
+        // GCC's C and C++ are built as their users build them, and get their checks from `exec`.
+        let stock = |name| {
+            let optimisation = common.rsplit(' ').next().unwrap();
+            (format!("{name} {model} -no-pie {optimisation}"), "--check")
+        };
+        let ours = |command: String| (format!("env {command} {common}"), "");
+        let (command, check) = match (self.main.extension().unwrap().to_str().unwrap(), *compiler) {
+            ("F90", "gcc") => ours(format!("SIMRUN_FC=gfortran simrun fc {model}")),
+            ("F90", _) => ours("SIMRUN_FC=flang-22 simrun fc".into()),
+            ("cpp", "gcc") => stock("g++"),
+            (_, "gcc") => stock("gcc"),
+            ("cpp", clang) => ours(format!("SIMRUN_CC={clang} simrun c++")),
+            (_, clang) => ours(format!("SIMRUN_CC={clang} simrun cc")),
+        };
         let build = |source: &Path, rest: &str| {
-            let line =
-                format!("env SIMRUN_CC=clang-{clang} simrun {driver} {common} {flags} -g -w");
-            Ran::of(sandbox.command(&line).arg(source).args(rest.split(' '))).success();
+            let line = format!("{command} {flags} -g -w");
+            let ran = Ran::of(sandbox.command(&line).arg(source).args(rest.split(' ')));
+            assert_eq!(ran.status, Some(0), "{line} {}: {}", source.display(), ran.shown());
         };
         if let Some(library) = &self.library {
             build(library, "-fPIC -shared -o libpart.so");
@@ -49,17 +73,17 @@ impl Defect {
         } else {
             build(&self.main, "-o main");
         }
-        let exec = format!("simrun exec --isolation {isolation} --report report.json ./main");
-        let ran = sandbox.run(&format!("timeout 120 {exec}"));
+        let exec = format!("simrun exec {check} --isolation {isolation} --report report.json");
+        let ran = sandbox.run(&format!("timeout 120 {exec} ./main"));
         (ran, Report::read(&sandbox.path("report.json")).unwrap())
     }
 
     /// What is wrong with its outcome. A damaged guard names the line marked `GUARD`.
     fn complaint(&self, sandbox: &Sandbox, setup: &Setup) -> Option<String> {
         let marks = [
-            ("// FAULT", true),
-            ("// GUARD", !setup.is_checked() && !setup.is_for_gpu()),
-            ("// FOLDED", !setup.flags.contains("-O0")),
+            (" FAULT", true),
+            (" GUARD", !setup.is_checked() && !setup.is_for_gpu()),
+            (" FOLDED", !setup.flags.contains("-O0")),
         ];
         let marks: Vec<_> =
             marks.into_iter().filter_map(|(mark, counts)| counts.then_some(mark)).collect();
@@ -67,20 +91,32 @@ impl Defect {
         let is_right = |finding: &simrun_events::findings::Finding| {
             let source = fs::read_to_string(finding.file.as_ref()?).ok()?;
             let line = source.lines().nth(finding.line? as usize - 1)?;
-            Some(finding.kind.to_string() == self.kind && marks.iter().any(|it| line.contains(it)))
+            let expected = |name| field(&self.source, name);
+            let variable = finding.variable.as_ref().and_then(|it| it.name.as_deref());
+            Some(
+                finding.kind.to_string() == expected("finding")?
+                    && marks.iter().any(|it| line.contains(it))
+                    && expected("variable").is_none_or(|it| variable == Some(it))
+                    && finding
+                        .help
+                        .as_deref()
+                        .unwrap_or("")
+                        .contains(expected("help").unwrap_or("")),
+            )
         };
         let is_found = matches!(&report.findings[..], [only] if is_right(only) == Some(true));
         if !is_found || ran.status != Some(66) {
             return Some(format!("{}: {}", self.main.display(), ran.shown()));
         }
         let (ran, report) = self.run(sandbox, setup, "-DFIXED");
-        (ran.status != Some(0) || !ran.stderr.is_empty() || !report.findings.is_empty())
+        (ran.status != Some(0) || !ran.is_quiet() || !report.findings.is_empty())
             .then(|| format!("{} with -DFIXED: {}", self.main.display(), ran.shown()))
     }
 }
 
 struct Setup {
-    clang: u32,
+    /// `gcc` or a clang. Fortran is built by the compiler of the same project.
+    compiler: &'static str,
     flags: &'static str,
     isolation: &'static str,
 }
@@ -96,8 +132,17 @@ impl Setup {
 
     fn finds(&self, is_chosen: impl Fn(&Defect) -> bool) {
         let (sandbox, all) = (Sandbox::new(), Defect::all());
-        let chosen = all.iter().filter(|it| is_chosen(it) && (self.is_for_gpu() || !it.needs_gpu));
-        let complaints: Vec<_> = chosen.filter_map(|it| it.complaint(&sandbox, self)).collect();
+        let can_show = |it: &Defect| {
+            let compiler = field(&it.source, "compiler").unwrap_or("");
+            let needs_o0 = field(&it.source, "needs").unwrap().contains("-O0");
+            (self.is_for_gpu() || !it.needs_gpu)
+                && (self.flags.contains("-O0") || !needs_o0)
+                && self.compiler.starts_with(compiler)
+        };
+        let chosen: Vec<_> = all.iter().filter(|it| is_chosen(it) && can_show(it)).collect();
+        assert!(!chosen.is_empty());
+        let complaints: Vec<_> =
+            chosen.iter().filter_map(|it| it.complaint(&sandbox, self)).collect();
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
 }
@@ -106,7 +151,8 @@ impl Setup {
 fn passes_correct_programs(clang: u32, flags: &str, isolation: &str) {
     let (sandbox, programs) = (Sandbox::new(), format!("{DEFECTS}/../no_defects"));
     let line = format!("env SIMRUN_CC=clang-{clang} simrun test --isolation {isolation}");
-    Ran::of(sandbox.command(&line).args([&programs, "--", "--check", "-g", flags])).success();
+    Ran::of(sandbox.command(&line).args([&programs, "--", "--check", "-g"]).args(flags.split(' ')))
+        .success();
 }
 
 #[test]
@@ -116,41 +162,66 @@ fn correct_programs_have_no_findings() {
 }
 
 #[test]
+fn correct_programs_have_no_findings_on_the_gpu() {
+    passes_correct_programs(19, "--gpu -O0", "process");
+    passes_correct_programs(22, "--gpu -O2", "process");
+}
+
+#[test]
 fn a_checked_build_by_clang_19() {
-    Setup { clang: 19, flags: "--check -O0", isolation: "process" }.finds(|_| true);
+    Setup { compiler: "clang-19", flags: "--check -O0", isolation: "process" }.finds(|_| true);
 }
 
 #[test]
 fn a_checked_and_optimised_build_by_clang_22_without_isolation() {
-    Setup { clang: 22, flags: "--check -O2", isolation: "none" }.finds(|it| it.needs_check);
+    Setup { compiler: "clang-22", flags: "--check -O2", isolation: "none" }
+        .finds(|it| it.needs_check);
 }
 
 #[test]
 fn a_plain_build_by_clang_19() {
-    Setup { clang: 19, flags: "-O0", isolation: "process" }.finds(|it| !it.needs_check);
+    Setup { compiler: "clang-19", flags: "-O0", isolation: "process" }.finds(|it| !it.needs_check);
 }
 
 #[test]
 fn an_optimised_build_by_clang_22() {
-    Setup { clang: 22, flags: "-O2", isolation: "process" }.finds(|it| !it.needs_check);
+    Setup { compiler: "clang-22", flags: "-O2", isolation: "process" }.finds(|it| !it.needs_check);
 }
 
 /// A GPU does not trap on a division by zero, has no `strlen`, and links no code across libraries.
 fn shows_on_gpu(defect: &Defect) -> bool {
     let others = ["division_by_zero.c", "host_string_in_library_call.c"];
-    !defect.needs_check
-        && defect.library.is_none()
-        && !others.iter().any(|it| defect.main.ends_with(it))
+    defect.library.is_none() && !others.iter().any(|it| defect.main.ends_with(it))
 }
 
 #[test]
 fn a_build_for_the_gpu_by_clang_19() {
-    Setup { clang: 19, flags: "--gpu -O0", isolation: "process" }.finds(shows_on_gpu);
+    Setup { compiler: "clang-19", flags: "--gpu -O0", isolation: "process" }
+        .finds(|it| shows_on_gpu(it) && !it.needs_check);
 }
 
 #[test]
 fn an_optimised_build_for_the_gpu_by_clang_22() {
-    Setup { clang: 22, flags: "--gpu -O2", isolation: "process" }.finds(shows_on_gpu);
+    Setup { compiler: "clang-22", flags: "--gpu -O2", isolation: "process" }
+        .finds(|it| shows_on_gpu(it) && !it.needs_check);
+}
+
+#[test]
+fn a_checked_build_for_the_gpu_by_clang_19() {
+    let setup = Setup { compiler: "clang-19", flags: "--gpu --check -O0", isolation: "process" };
+    setup.finds(shows_on_gpu);
+}
+
+#[test]
+fn a_checked_and_optimised_build_for_the_gpu_by_clang_22() {
+    let setup = Setup { compiler: "clang-22", flags: "--gpu --check -O2", isolation: "process" };
+    setup.finds(|it| shows_on_gpu(it) && it.needs_check);
+}
+
+#[test]
+fn a_checked_run_of_a_build_by_gcc() {
+    let setup = Setup { compiler: "gcc", flags: "--gpu --check -O0", isolation: "process" };
+    setup.finds(|it| it.needs_gpu);
 }
 
 const OFFLOADS: &str = "int offload(void) {

@@ -61,7 +61,7 @@ fn a_compiler_that_will_not_do_is_named() {
     ] {
         sandbox.run(&format!("env SIMRUN_FC={compiler} simrun fc a.F90")).assert_fails(2, message);
     }
-    sandbox.run("simrun fc --check a.F90").assert_fails(2, "no --check for Fortran");
+    sandbox.run("simrun fc --check a.F90").assert_fails(2, "no --check for Fortran without --gpu");
     let tested = sandbox.run("env SIMRUN_FC=absent simrun test a.F90");
     assert!(tested.stdout.starts_with("COMPILE-ERROR") && tested.stdout.contains("SIMRUN_FC"));
 }

@@ -16,6 +16,7 @@ mod gcc;
 mod generated;
 mod gpu_builds;
 mod gpu_programs;
+mod kernel_checks;
 mod limits;
 mod loading;
 mod mpi;

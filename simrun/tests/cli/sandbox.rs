@@ -168,10 +168,15 @@ impl Ran {
         Self { status: status.code(), stdout: text(stdout), stderr: text(stderr) }
     }
 
+    /// Whether it has printed no error or warning. Every checked run on the CPU device has one note.
+    pub fn is_quiet(&self) -> bool {
+        self.stderr.lines().all(|line| line.starts_with("simrun: note: races inside kernels"))
+    }
+
     /// The output of a command that succeeded with no warning.
     #[track_caller]
     pub fn success(self) -> String {
-        assert!(self.status == Some(0) && self.stderr.is_empty(), "{}", self.shown());
+        assert!(self.status == Some(0) && self.is_quiet(), "{}", self.shown());
         self.stdout
     }
 

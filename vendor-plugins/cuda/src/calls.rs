@@ -76,6 +76,14 @@ impl Driver {
         self.extensions.is_some()
     }
 
+    /// Where the checker can reach some memory of a virtual GPU. A real one has no such place.
+    pub fn view(&self, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        let mut view = 0;
+        // SAFETY: the driver writes only the result.
+        unsafe { (self.extensions.as_ref()?.simrunView)(&mut view, address.0 as _, len) };
+        (view != 0).then_some(HostAddr(view))
+    }
+
     /// Fails with `Unsupported` if the machine has no GPU.
     pub fn initialise(&self) -> Result<()> {
         // SAFETY: no pointer is passed.

@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 use simrun_gpu::GpuDevice;
 use simrun_image::Target;
 use simrun_plugin_api::{
-    Capabilities, Device, DeviceInfo, Error, ErrorKind, Plugin, Reporter, Requirements, Result,
+    Capabilities, Device, DeviceAddr, DeviceInfo, Error, ErrorKind, HostAddr, Plugin, Reporter,
+    Requirements, Result,
 };
 
 use crate::calls::Driver;
@@ -97,6 +98,10 @@ impl Plugin for CudaPlugin {
             context.enter()?.reach_pageable_memory()?;
         }
         Ok(Box::new(GpuDevice::<Module>::new(context)))
+    }
+
+    fn view(&self, _index: u32, address: DeviceAddr, len: usize) -> Option<HostAddr> {
+        self.machine().ok()?.driver.view(address, len)
     }
 
     fn connect(&self, reporter: Reporter) {

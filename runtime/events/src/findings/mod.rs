@@ -15,7 +15,7 @@ mod suppression;
 pub use address::{AccessKind, AddressKind};
 pub use crash::report_crash;
 pub use kind::Kind;
-pub use raw::{Frame, Other, RawFinding, Request, SourcePlace, Variable, Verdict};
+pub use raw::{Frame, KernelRace, Other, RawFinding, Request, SourcePlace, Variable, Verdict};
 pub use report::{Finding, Key, LeftMapping, Process, Report, SourceFrame};
 pub use stack::Stack;
 pub use suppression::Suppressions;
@@ -31,5 +31,7 @@ pub const REPORT_VARIABLE: &str = "SIMRUN_REPORT";
 pub const SUPPRESS_VARIABLE: &str = "SIMRUN_SUPPRESS";
 /// The variable that turns on the virtual GPU's checks, for a program that was built without them.
 pub const CHECK_VARIABLE: &str = "SIMRUN_CHECK";
+/// The symbol by which an executable or a library turns them on, if its compiler cannot mark its image.
+pub const CHECK_SYMBOL: &std::ffi::CStr = c"simrun_checks_kernels";
 /// What fills new device memory: huge as a float, negative as an integer, and no address.
 pub const POISON: u8 = 0xfb;

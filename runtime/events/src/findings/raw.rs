@@ -42,7 +42,7 @@ pub struct SourcePlace {
 pub struct Variable {
     /// The item as its clause spells it.
     pub name: Option<String>,
-    /// Its extent.
+    /// Its extent, or zero if only its name is known.
     pub bytes: usize,
     /// The construct that mapped it.
     pub mapped_at: Option<SourcePlace>,
@@ -103,6 +103,21 @@ pub struct RawFinding {
     pub launched: Option<String>,
     /// Whether it is a read of undefined bytes that could be the padding of a struct.
     pub may_be_padding: bool,
+    /// What is known of a race between two threads of one kernel.
+    pub kernel_race: Option<KernelRace>,
+    /// Whether it is a deadlock in which threads go round a loop, as those that wait for a lock do.
+    pub may_wait_for_lock: bool,
+}
+
+/// What the virtual GPU has seen of a race between two threads of one kernel.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct KernelRace {
+    /// Whether the finding's own access writes, and whether the other does.
+    pub writes: [bool; 2],
+    /// Whether threads of different teams took part, which no barrier can order.
+    pub crosses_teams: bool,
+    /// Whether the read is a plain load from GCC, which may be an `atomic read` in the source.
+    pub may_be_atomic_read: bool,
 }
 
 impl RawFinding {

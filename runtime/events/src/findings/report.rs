@@ -60,6 +60,9 @@ pub struct Finding {
     pub variable: Option<Variable>,
     /// In a race, the place of the other access.
     pub other: Option<SourcePlace>,
+    /// Whether it is a race between two threads of one kernel.
+    #[serde(default, rename = "within_kernel")]
+    pub is_within_kernel: bool,
     /// The stack, the innermost frame first.
     pub stack: Vec<SourceFrame>,
     /// Further facts.
@@ -121,6 +124,9 @@ impl Finding {
     /// The line alone would not do: many mistakes go through one accessor or one kernel. So the key has
     /// the variable and the callers too. It leaves out how often a function is on the stack, and what
     /// lies outside a parallel region, since only one thread of a team has that on its stack.
+    ///
+    /// A variable that a kernel's threads should not share races on every line that uses it, so all
+    /// those races have one key.
     pub fn key(&self) -> Key {
         let Self { kind, file, line, kernel, construct, variable, other, stack, .. } = self;
         let mut frames = BTreeSet::new();
@@ -133,8 +139,11 @@ impl Finding {
                 }),
             );
         }
+        let place = match variable.as_ref().and_then(|it| it.name.as_ref()) {
+            Some(_) if self.is_within_kernel => format!("{kind} {:?}", (kernel, construct)),
+            _ => format!("{kind} {:?}", (file, line, kernel, construct, other, frames)),
+        };
         let variable = variable.as_ref().map(|it| (&it.name, &it.mapped_at));
-        let place = format!("{kind} {:?}", (file, line, kernel, construct, other, frames));
         Key { place, variable: format!("{variable:?}") }
     }
 }

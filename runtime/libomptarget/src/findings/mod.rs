@@ -92,10 +92,14 @@ impl Receiver for Findings {
     fn receive(urgency: Urgency, kind: &str, message: &str, details: &str) {
         report::guarded(|| {
             let mut raw = RawFinding::received(kind, message, details);
+            // After these the construct goes on, and may remove the mapping before it returns.
+            let goes_on = matches!(raw.kind, Kind::Race | Kind::UninitializedRead);
+            if urgency != Urgency::OnReturn || goes_on {
+                context::name_variable(&mut raw, None);
+            }
             if urgency == Urgency::OnReturn {
                 return note(raw);
             }
-            context::name_variable(&mut raw, None);
             if explain::report(raw) && urgency == Urgency::Fatal {
                 report::end_after_crash();
             }

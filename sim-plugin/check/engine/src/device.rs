@@ -165,37 +165,45 @@ impl<P: Platform> DeviceChecker<P> {
 
     /// Checks an access of any length.
     pub fn access(&self, access: Access) {
-        // A load is a mistake only if all its bytes are undefined. Some may be padding, as when the
-        // compiler moves a small struct as one integer.
-        let is_undefined = |piece: Piece<'_>| state::all(piece.states, UNDEFINED);
-        if self.inspect(access)
-            && !access.is_write
-            && access.len > 0
-            && self.space.pieces(access.bytes()).all(is_undefined)
-        {
+        if self.inspect(access, true) && self.is_undefined_read(access) {
             let is_real = || self.is_still_poison(access);
             self.report_if(Kind::UninitializedRead, access, access.address, is_real);
         }
+    }
+
+    /// Checks an access by a device that checks bounds itself, and has memory of which the engine knows
+    /// nothing. It also knows whether the access `uses_poison`, so its bytes are not looked at.
+    pub fn access_in_bounds(&self, access: Access, uses_poison: bool) {
+        if self.inspect(access, false) && uses_poison && self.is_undefined_read(access) {
+            self.report_if(Kind::UninitializedRead, access, access.address, || true);
+        }
+    }
+
+    /// A load is a mistake only if all its bytes are undefined. Some may be padding, as when the
+    /// compiler moves a small struct as one integer.
+    fn is_undefined_read(&self, access: Access) -> bool {
+        let is_undefined = |piece: Piece<'_>| state::all(piece.states, UNDEFINED);
+        !access.is_write && access.len > 0 && self.space.pieces(access.bytes()).all(is_undefined)
     }
 
     /// Checks a `memcpy`. Undefined bytes are no mistake until they are used, so they stay undefined
     /// in the copy. They are reported only if the destination has no states to carry them on.
     pub fn copy(&self, to: usize, from: usize, len: usize, caller: usize) {
         let read = Access::new(from, len, false, caller);
-        let undefined = match self.inspect(read) {
+        let undefined = match self.inspect(read, true) {
             true => undefined_offsets(&self.platform, &self.space, read.bytes(), from),
             false => vec![],
         };
-        if self.inspect(Access::new(to, len, true, caller)) {
+        if self.inspect(Access::new(to, len, true, caller), true) {
             self.space.mark_undefined(to, &undefined);
         } else if undefined.first() == Some(&(0..len)) {
             self.report_if(Kind::UninitializedRead, read, from, || true);
         }
     }
 
-    /// Reports an access that is out of bounds or stale, and notes a write. Returns whether all its
-    /// bytes are live.
-    fn inspect(&self, access: Access) -> bool {
+    /// Reports an access that is stale, or out of bounds if it `checks_bounds`, and notes a write.
+    /// Returns whether all its bytes are live.
+    fn inspect(&self, access: Access, checks_bounds: bool) -> bool {
         let mut live = 0;
         for Piece { address, states, is_heap } in self.space.pieces(access.bytes()) {
             // Outside the heaps, only `declare target` variables have states.
@@ -204,7 +212,7 @@ impl<P: Platform> DeviceChecker<P> {
             }
             let inside = states.iter().position(|state| state & LIVE == 0).unwrap_or(states.len());
             let is_cut_short = inside < states.len();
-            if is_cut_short {
+            if is_cut_short && checks_bounds {
                 self.report_if(Kind::OutOfBounds, access, address + inside, || true);
             }
             let states = &mut states[..inside];

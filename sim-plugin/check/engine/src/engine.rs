@@ -6,15 +6,16 @@
 use std::fmt::Arguments;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use simrun_events::findings::{Frame, RawFinding, Stack};
 use simrun_plugin_api::{Rows, Urgency};
+use simrun_sys::lock;
 
 use crate::allocations::{DeviceMemory, Globals, HostHeap};
 use crate::construct::{Construct, End};
-use crate::device::{Kernels, SharedMemory};
+use crate::device::{DeviceChecker, Kernels, SharedMemory};
 use crate::history::Race;
 use crate::messages;
 use crate::order::{HappensBefore, Id, SyncEvent, ThreadOrder};
@@ -133,6 +134,23 @@ impl<P: Program> Engine<P> {
     /// ones, because devices run those constructors too.
     pub fn constructors_have_run(&self) {
         self.globals.redeclare_all(&self.program);
+    }
+
+    /// Whether the engine has seen the whole history of a device.
+    pub fn follows(&self, device: u32) -> bool {
+        self.is_followed.get(device as usize).is_some_and(|it| it.load(Relaxed))
+    }
+
+    /// A checker for the kernel that a thread's construct is launching, if its device has any memory.
+    /// It is for a device that runs in this process, with an address space of its own.
+    pub fn checker_for_kernel<D: Platform>(
+        &self,
+        thread: &Thread,
+        platform: D,
+    ) -> Option<DeviceChecker<D>> {
+        let memory = lock(&self.memory);
+        let space = memory.space(thread.construct.as_ref()?.device)?;
+        Some(DeviceChecker::new(memory.shared.as_ref()?, space.id, platform))
     }
 
     /// Whether anything may run concurrently. If not, locks and atomics need not be reported.

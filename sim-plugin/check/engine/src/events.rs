@@ -48,7 +48,7 @@ impl<P: Program> Engine<P> {
         }
         let is_followed = self.is_followed.get(device as usize);
         let view = |address: DeviceAddr, len| {
-            is_followed?.load(Relaxed).then(|| self.program.view(device, address.0, len))?
+            self.follows(device).then(|| self.program.view(device, address.0, len))?
         };
         let count = |construct: &mut Construct, address: DeviceAddr| {
             self.mappings.read().on_device(device, address.0).inspect(|it| construct.count(it));

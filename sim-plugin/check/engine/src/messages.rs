@@ -93,12 +93,7 @@ pub fn in_kernel(
     let (message, help) = match kind {
         Kind::UninitializedRead => (
             format!("the kernel read bytes of {name} that nothing has written on the device"),
-            Some(match &variable {
-                Some(_) => {
-                    format!("copy it in with `map(to: {item})` or `tofrom`, or write it first")
-                }
-                None => "write the memory before it is read, in a kernel or by a copy".into(),
-            }),
+            None,
         ),
         Kind::StaleRead => (
             format!("the kernel read an old value of {name}, which the host has since changed"),

@@ -6,7 +6,7 @@
 
 use std::fmt::Display;
 
-use simrun_events::findings::{RawFinding, Stack, UNTESTED_STATUS};
+use simrun_events::findings::{CHECK_SYMBOL, RawFinding, Stack, UNTESTED_STATUS};
 use simrun_events::tally::{self, Count};
 use simrun_plugin_api::{Reporter, Urgency};
 use simrun_scenario::config::{Config, DeviceConfig};
@@ -45,6 +45,11 @@ impl Client {
     /// Whether the verdict on the run rests on the driver, since no runtime of ours is above it.
     pub fn is_foreign(&self) -> bool {
         !self.is_attached && self.reporter.is_some()
+    }
+
+    /// Whether `simrun fc --check` has linked a program from gfortran, whose images have no mark.
+    pub fn is_built_for_checks(&self) -> bool {
+        self.is_foreign() && loaded::symbol(CHECK_SYMBOL).is_some()
     }
 
     /// Counts something that Simrun's runtime would have counted.

@@ -81,7 +81,9 @@ impl State {
             self.gpus = GpuModel::all_in(&config, &self.client);
             self.seed = (config.schedule != Schedule::Free).then_some(config.seed);
             self.client.refuse_unsupported(&config);
-            if std::env::var_os(CHECK_VARIABLE).is_some_and(|value| value == "1") {
+            if std::env::var_os(CHECK_VARIABLE).is_some_and(|value| value == "1")
+                || self.client.is_built_for_checks()
+            {
                 MEMORY.start_checking();
             }
         }

@@ -7,7 +7,7 @@ use simrun_events::findings::{
     AccessKind, AddressKind, Kind, POISON, RawFinding, SourceFrame, Stack, Variable, address,
     report_crash,
 };
-use simrun_gpu_engine::{self as engine, Cause, Extent, Fault, Place, ThreadId, Usage};
+use simrun_gpu_engine::{self as engine, Cause, Deadlock, Extent, Fault, Place, ThreadId, Usage};
 use simrun_plugin_api::Reporter;
 use simrun_sys::signal::{Interrupted, ProgramsAction};
 
@@ -92,10 +92,12 @@ pub fn of_fault(fault: &Fault, gpu: usize, client: &Client) -> (u32, RawFinding)
             (ILLEGAL_ADDRESS, RawFinding { help: Some(help.into()), ..plain(Kind::DeviceFault) })
         }
         // A real GPU would hang, and only one with a watchdog gives this status.
-        Cause::Deadlock(_) => (LAUNCH_TIMEOUT, plain(Kind::Deadlock)),
+        &Cause::Deadlock(deadlock) => {
+            (LAUNCH_TIMEOUT, of_deadlock(deadlock, plain(Kind::Deadlock)))
+        }
         Cause::Unsupported(_) | Cause::BadLaunch(_) => (LAUNCH_FAILED, plain(Kind::DeviceFault)),
     };
-    raw.notes.push(format!("it happened in {}", describe_thread(thread)));
+    raw.notes.push(format!("it happened in {}", describe_thread(thread, client)));
     if let Some(bytes) = exhausted_heap {
         let variable = if client.is_libgomp { "" } else { ", which LIBOMPTARGET_HEAP_SIZE raises" };
         raw.notes
@@ -103,6 +105,25 @@ pub fn of_fault(fault: &Fault, gpu: usize, client: &Client) -> (u32, RawFinding)
     }
     raw.source_stack = source_stack(stack);
     (status, raw)
+}
+
+fn of_deadlock(deadlock: Deadlock, mut raw: RawFinding) -> RawFinding {
+    let may_wait_for_lock = matches!(deadlock, Deadlock::Loop { .. });
+    // A device runtime's barrier starts with one of the warp, so that is where threads may be stuck.
+    let help = match may_wait_for_lock {
+        false => {
+            "make every thread of the team reach the same barriers, shuffles and votes, in the same order"
+        }
+        true => {
+            "make sure that some thread changes what the loop waits for; teams need not run at the same time, so after a wait for other teams, do the rest in a second kernel"
+        }
+    };
+    if let Deadlock::Loop { resident, unstarted: unstarted @ 1.. } = deadlock {
+        raw.notes.push(format!(
+            "the GPU holds {resident} of the kernel's teams at once, and {unstarted} more cannot start until one of those ends"
+        ));
+    }
+    RawFinding { help: Some(help.into()), may_wait_for_lock, ..raw }
 }
 
 fn verb(kind: engine::AccessKind) -> AccessKind {
@@ -174,12 +195,18 @@ fn bad_access(
 
 /// "GPU thread 5 of block 2". These are not OpenMP's numbers, since a runtime may set threads aside.
 /// It has all three dimensions if the launch uses them.
-pub fn describe_thread(ThreadId { block, thread }: &ThreadId) -> String {
+pub fn describe_thread(ThreadId { block, thread }: &ThreadId, client: &Client) -> String {
     let place = |place: &[u32; 3]| match place {
         [x, 0, 0] => x.to_string(),
         [x, y, z] => format!("({x}, {y}, {z})"),
     };
-    format!("GPU thread {} of block {}", place(thread), place(block))
+    match thread {
+        // GCC makes each thread or worker a row of the block.
+        [lane, row, 0] if client.is_libgomp => {
+            format!("lane {lane} of thread {row} of block {}", place(block))
+        }
+        _ => format!("GPU thread {} of block {}", place(thread), place(block)),
+    }
 }
 
 /// A stack of the engine's, as a finding has it.

@@ -16,9 +16,11 @@
 //! | `module` | Loading images and launching their kernels |
 //! | `findings` | A kernel's faults, and the host's use of device addresses, as findings |
 //! | `violations` | What `--check` finds inside a kernel, as findings |
+//! | `checker` | Passing kernels' accesses to the checker of the host's code |
 //! | `probe`, `testing` | What a test can see and change |
 
 mod api;
+mod checker;
 mod client;
 pub mod cuda;
 mod device;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use simrun_events::findings::{Frame, RawFinding, Stack};
-use simrun_events::tally::Count;
-use simrun_gpu_engine::{Cause, Gpu, Kernel, Launch, LoadError, Program};
+use simrun_events::tally::{self, Count};
+use simrun_gpu_engine::{Cause, Gpu, Kernel, Launch, LoadError, Observer, Program};
 use simrun_image::Target;
 use simrun_sys::lock;
 
@@ -16,7 +16,7 @@ use crate::device::{MAX_BLOCK, MAX_GRID, SHARED_BYTES, SHARED_BYTES_ON_REQUEST};
 use crate::driver::{Driver, Handle, MEMORY, State};
 use crate::probe::LaunchRecord;
 use crate::stream::Work;
-use crate::{findings, violations};
+use crate::{checker, findings, violations};
 
 /// Starts the image that a link produces. The text of each module follows with a zero after it, and
 /// then one more zero.
@@ -71,6 +71,7 @@ pub struct QueuedLaunch {
     record: LaunchRecord,
     /// The host's stack at the launch, where no runtime of ours knows the construct.
     callers: Vec<Frame>,
+    observer: Option<Arc<dyn Observer>>,
 }
 
 /// Reads and links an image. With an `sm`, it must be one that a real GPU of that capability can run.
@@ -81,7 +82,8 @@ fn read(engine: &Gpu, image: &[u8], sm: Option<u32>) -> Result<Arc<Program>, Ref
         Some(texts) => texts.split(|byte| *byte == 0).filter(|text| !text.is_empty()).collect(),
         None => vec![image],
     };
-    if simrun_ptx::embedded::is_checked(image) {
+    checker::connect();
+    if simrun_ptx::embedded::is_checked(image) || checker::is_connected() {
         MEMORY.start_checking();
     }
     let mut modules = Vec::new();
@@ -131,10 +133,13 @@ impl Driver {
 
     /// Runs a kernel whose turn has come.
     pub fn run_kernel(&mut self, launch: QueuedLaunch, gpu: usize, is_in_call: bool) -> Outcome {
-        let QueuedLaunch { engine, kernel, parameters, seed, record, callers } = launch;
+        let QueuedLaunch { engine, kernel, parameters, seed, record, callers, observer } = launch;
         let is_loaded = self.modules.contains_key(&record.module);
         self.require(is_loaded, ILLEGAL_ADDRESS, "a module was unloaded with a kernel queued")?;
         self.client.count(Count::Kernels);
+        if self.modules[&record.module].program.is_checked {
+            tally::count(Count::CheckedGpuKernels);
+        }
         if let Some(hook) = self.probe.note_launch(&record)
             && let Some(outcome) = self.unlocked(|| hook(&record))
         {
@@ -152,29 +157,16 @@ impl Driver {
             }
         });
         let LaunchRecord { teams: grid, threads: block, shared_bytes, .. } = record;
-        let shared_bytes = shared_bytes as usize;
+        let (shared_bytes, client) = (shared_bytes as usize, self.client);
         let outcome = self.unlocked(|| {
-            let outcome =
-                engine.run(Launch { kernel, grid, block, shared_bytes, parameters, seed, print });
+            let launch = Launch { kernel, grid, block, shared_bytes, parameters, seed, print };
+            let outcome = engine.run_observed(launch, observer);
             write_output(&mut lock(&output));
+            for raw in violations::findings(&outcome.violations, &record.kernel, gpu, &client) {
+                client.send(RawFinding { callers: callers.clone(), ..raw }, gpu, is_in_call);
+            }
             outcome
         });
-        for violation in &outcome.violations {
-            match violations::finding(violation, gpu) {
-                Some(raw) => self.client.send(
-                    RawFinding { callers: callers.clone(), ..raw },
-                    gpu,
-                    is_in_call,
-                ),
-                None => simrun_sys::print(
-                    "warning",
-                    format_args!(
-                        "the kernel {} made more accesses than the checker could remember, so it may have races that were not found",
-                        record.kernel
-                    ),
-                ),
-            }
-        }
         let Some(fault) = outcome.fault else { return Ok(()) };
         if let Cause::Unsupported(_) | Cause::BadLaunch(_) = fault.cause {
             let name = &record.kernel;
@@ -301,6 +293,7 @@ impl State {
             seed: self.seed.map(|seed| seed.rotate_left(32) ^ launches),
             record,
             callers: self.client.is_foreign().then(Stack::of_caller).unwrap_or_default(),
+            observer: checker::observer(),
         };
         self.enqueue(stream, Work::Kernel(Box::new(launch))).map(drop)
     }

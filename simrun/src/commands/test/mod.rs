@@ -17,7 +17,7 @@ use strum::VariantArray;
 use super::junit::Junit;
 use super::walk;
 use crate::builder::Source;
-use crate::run::NO_DEVICE;
+use crate::run::{NO_DEVICE, RACES_NEED_GPU};
 use crate::runtime::Runtime;
 use crate::text::{self, NEUTRAL, counted};
 use crate::{BAD_INPUT, environment, parallel};
@@ -39,6 +39,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let progress = text::progress(tests.len(), "tests")?;
     let start = Instant::now();
     let (mut kinds, mut host_only, mut fired) = (Vec::new(), 0, BTreeSet::new());
+    let mut is_checked_on_cpu = false;
     let work = |test: &Source| runner.run(test).inspect(|_| progress.inc(1));
     let jobs = options.jobs.unwrap_or_else(parallel::default_jobs);
     parallel::in_order(&tests, jobs, work, |test, outcome| {
@@ -55,11 +56,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
         kinds.push(outcome.kind);
         host_only += usize::from(outcome.is_host_only);
+        is_checked_on_cpu |= outcome.is_checked_on_cpu;
         fired.extend(outcome.fired);
     })?;
     drop(progress);
 
     println!("\n{}", summary(&kinds, host_only));
+    if is_checked_on_cpu {
+        println!("note: {RACES_NEED_GPU}");
+    }
     junit.map_or(Ok(()), |junit| junit.write(start.elapsed()))?;
     let unfired = options.devices.unfired_faults(&runner.variables, |at| fired.contains(&at))?;
     match environment::describe_unfired(&unfired) {

@@ -21,6 +21,8 @@ pub struct Outcome {
     pub time: Duration,
     /// Whether it passed without using any device.
     pub is_host_only: bool,
+    /// Whether the checker followed its kernels on the virtual CPU device.
+    pub is_checked_on_cpu: bool,
     /// The positions of the faults that struck it.
     pub fired: Vec<usize>,
 }

@@ -61,6 +61,7 @@ impl<'a> Runner<'a> {
             last_step,
             time: start.elapsed(),
             is_host_only: false,
+            is_checked_on_cpu: false,
             fired: Vec::new(),
         };
         let path = real_path(test)?;
@@ -107,7 +108,13 @@ impl<'a> Runner<'a> {
         };
         let is_host_only = kind == Kind::Passed && !run.has(Count::DeviceUsers);
         let fired = (0..self.fault_count).filter(|at| run.has_fired(*at)).collect();
-        Ok(Outcome { is_host_only, fired, ..outcome(kind, reason, run.finished) })
+        let is_checked_on_cpu = run.has(Count::CheckedCpuKernels);
+        Ok(Outcome {
+            is_host_only,
+            is_checked_on_cpu,
+            fired,
+            ..outcome(kind, reason, run.finished)
+        })
     }
 
     fn output_folder(&self, test: &Path, scratch: &Path) -> Result<PathBuf> {

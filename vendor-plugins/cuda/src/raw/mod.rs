@@ -227,6 +227,7 @@ functions! {
     Extensions {
         simrunAttach(Option<Reporter>);
         simrunReachPageableMemory();
+        simrunView(*mut usize, CUdeviceptr, usize);
         simrunAllocate(*mut CUdeviceptr, *const Allocation, *mut bool);
     }
 }

@@ -2,7 +2,11 @@
 
 use simrun_events::findings::{Finding, Kind, RawFinding};
 
-use crate::pointer;
+use crate::source::Source;
+use crate::{gpu, pointer};
+
+/// Parts of the names of the routines and directives that wait for a lock.
+const LOCKING: [&str; 5] = ["set_lock", "set_nest_lock", "test_lock", "test_nest_lock", "critical"];
 
 pub fn fix(finding: &Finding, raw: &RawFinding) -> Option<String> {
     let name = finding.variable.as_ref().and_then(|variable| variable.name.as_ref());
@@ -29,11 +33,9 @@ pub fn fix(finding: &Finding, raw: &RawFinding) -> Option<String> {
             "align the data for its type, or copy it with `memcpy` instead of casting the pointer"
                 .into()
         }
-        Kind::Deadlock => {
-            "make every thread of the team reach the same barriers, in the same order".into()
-        }
-        // The checker knows better what to say of its own, and a crash may have any cause.
-        Kind::UninitializedRead | Kind::StaleRead | Kind::Race | Kind::DeviceFault => return None,
+        Kind::UninitializedRead => undefined_in_kernel(finding),
+        // Whoever finds these knows better what to say of them, and a crash may have any cause.
+        Kind::StaleRead | Kind::Race | Kind::Deadlock | Kind::DeviceFault => return None,
     })
 }
 
@@ -41,4 +43,39 @@ fn host_pointer(finding: &Finding, raw: &RawFinding) -> Option<String> {
     let source = std::fs::read(finding.file.as_ref()?).ok()?;
     let source = String::from_utf8_lossy(&source);
     pointer::likeliest(source.lines().nth(finding.line? as usize - 1)?, &raw.pointer_holders)
+}
+
+fn undefined_in_kernel(finding: &Finding) -> String {
+    let is_openacc = || {
+        let source = Source::read(finding.file.as_ref()?)?;
+        Some(source.is_openacc_at(source.on_line(finding.line?).start))
+    };
+    let clauses = match finding.variable.as_ref().filter(|it| it.mapped_at.is_some()) {
+        Some(variable) => {
+            let item = variable.name.as_deref().unwrap_or("...");
+            return format!("copy it in with `map(to: {item})` or `tofrom`, or write it first");
+        }
+        None if is_openacc() == Some(true) => "`create` or `copyout`",
+        None => "`alloc` or `from`",
+    };
+    format!(
+        "write it or copy it in before it is read: data that is allocated, private, or mapped with {clauses} starts undefined"
+    )
+}
+
+/// Rewords the finding for an endless loop if the loop waits for a lock. An optimiser leaves no trace
+/// of that on the stack, so the source is asked too.
+pub fn explain_lock(finding: &mut Finding, raw: &RawFinding) {
+    let source = finding.file.as_deref().and_then(Source::read).zip(finding.line);
+    let functions = || raw.source_stack.iter().filter_map(|frame| frame.function.as_ref());
+    let is_there = |part: &&str| {
+        functions().any(|name| name.contains(part) && gpu::is_in_runtime(name))
+            || source.as_ref().is_some_and(|(source, line)| source.has_on_line(*line, part))
+    };
+    if LOCKING.iter().any(is_there) {
+        finding.message = "threads wait for a lock that is never released".into();
+        finding.help = Some(
+            "release the lock on every path, and do not take it again while it is held".into(),
+        );
+    }
 }

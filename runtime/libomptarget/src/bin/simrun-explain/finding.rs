@@ -7,10 +7,11 @@ use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace};
 use simrun_image::{KERNEL_PREFIX, KernelName};
 
 use crate::symbols::Symbols;
-use crate::{advice, gpu};
+use crate::{advice, gpu, race};
 
 /// A path with one of these in it is a header or a library of the system's or of the compiler's.
-const SYSTEM_SOURCES: [&str; 7] = [
+const SYSTEM_SOURCES: [&str; 8] = [
+    "/libgomp/",
     "/usr/include/",
     "/include/c++/",
     "/lib/clang/",
@@ -56,7 +57,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         .unzip();
     let other = (other_stack.as_deref().and_then(innermost_place).map(|(place, _)| place))
         .or_else(|| located(&raw.other.as_ref()?.construct));
-    let mut variable = raw.variable.clone();
+    let mut variable = raw.variable.clone().and_then(gpu::in_terms_of_source);
     if let Some(variable) = &mut variable {
         variable.mapped_at = located(&variable.mapped_at);
     }
@@ -71,6 +72,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         construct,
         variable,
         other,
+        is_within_kernel: raw.kernel_race.is_some(),
         stack: tidy(all().cloned()),
         notes: raw.notes.clone(),
         help: None,
@@ -78,14 +80,26 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         rendered: String::new(),
     };
     finding.help = raw.help.clone().or_else(|| advice::fix(&finding, &raw));
+    if finding.is_within_kernel {
+        race::explain(&mut finding, &raw);
+        if let Some(name) = finding.variable.as_ref().and_then(|it| it.name.as_ref()) {
+            finding.message = finding.message.replace("the same data", &format!("`{name}`"));
+        }
+    }
+    if raw.may_wait_for_lock {
+        advice::explain_lock(&mut finding, &raw);
+    }
     finding
+}
+
+pub fn is_users_source(file: &str) -> bool {
+    !SYSTEM_SOURCES.iter().any(|part| file.contains(part))
 }
 
 /// The innermost line of the user's own source, with its column.
 fn innermost_place(stack: &[SourceFrame]) -> Option<(SourcePlace, Option<u32>)> {
     stack.iter().find_map(|frame| {
-        let is_system = |file: &&String| SYSTEM_SOURCES.iter().any(|part| file.contains(part));
-        let file = frame.file.as_ref().filter(|file| !is_system(file))?.clone();
+        let file = frame.file.as_ref().filter(|file| is_users_source(file))?.clone();
         Some((SourcePlace { file, line: frame.line? }, frame.column))
     })
 }

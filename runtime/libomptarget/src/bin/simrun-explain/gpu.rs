@@ -1,6 +1,6 @@
 //! Stacks from the virtual GPU, which reads their source lines from the kernel's PTX.
 
-use simrun_events::findings::{SourceFrame, SourcePlace};
+use simrun_events::findings::{SourceFrame, SourcePlace, Variable};
 
 use crate::finding::locate;
 
@@ -11,15 +11,18 @@ pub const GCC_OUTLINED: &str = "$_omp_fn$";
 const OPTIMISED_COPY: &str = "_$_internalized";
 
 /// The starts of the names of functions in LLVM's and GCC's device runtimes.
-const DEVICE_RUNTIMES: [&str; 5] = ["__kmpc_", "_ZN4ompx", "__llvm_omp_", "gomp_", "GOMP_"];
+const DEVICE_RUNTIMES: [&str; 6] = ["__kmpc_", "omp_", "_ZN4ompx", "__llvm_omp_", "gomp_", "GOMP_"];
+
+pub fn is_in_runtime(function: &str) -> bool {
+    DEVICE_RUNTIMES.iter().any(|start| function.starts_with(start))
+}
 
 /// The frames of the user's code, with their names as the source has them. PTX may name a file as the
 /// compiler was given it, and the host's `callers` may know its whole path.
 pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame> {
     let is_users = |frame: &&SourceFrame| {
         let name = frame.function.as_deref().unwrap_or_default();
-        !DEVICE_RUNTIMES.iter().any(|start| name.starts_with(start))
-            && !frame.file.as_ref().is_some_and(|file| file.contains("/libgomp/"))
+        !is_in_runtime(name) && !frame.file.as_ref().is_some_and(|file| file.contains("/libgomp/"))
     };
     let whole_path = |file| locate(&SourcePlace { file, line: 0 }, callers.iter()).file;
     let readable = |frame: &SourceFrame| SourceFrame {
@@ -38,4 +41,20 @@ pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame
 /// The symbol of the kernel that a stack starts in, if GCC compiled it.
 pub fn gcc_kernel(frames: &[SourceFrame]) -> Option<String> {
     frames.last()?.function.clone().filter(|name| name.contains(GCC_OUTLINED))
+}
+
+/// A variable under its name in the source, or none if a compiler has made it up. The virtual GPU knows
+/// the variables of an image by their symbols.
+pub fn in_terms_of_source(variable: Variable) -> Option<Variable> {
+    let Some(symbol) = variable.name.as_deref().filter(|_| variable.mapped_at.is_none()) else {
+        return Some(variable);
+    };
+    let name = addr2line::demangle_auto(symbol.into(), None);
+    // gfortran and flang put the module's name before that of its variable.
+    let in_module =
+        name.rsplit_once("_MOD_").or(name.strip_prefix("_Q").and_then(|it| it.rsplit_once('E')));
+    let name = in_module.map_or(&*name, |(_, name)| name);
+    // LLVM moves a team's variables to `_shared1` and so on, or onto one stack.
+    let is_made_up = name.starts_with('_') || name.contains('$') || name.ends_with("SmartStackVal");
+    (!is_made_up).then(|| Variable { name: Some(name.into()), ..variable })
 }

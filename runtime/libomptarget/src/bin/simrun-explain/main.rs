@@ -8,8 +8,11 @@ mod finding;
 mod gpu;
 mod padding;
 mod pointer;
+mod race;
 mod render;
+mod source;
 mod symbols;
+mod uses;
 
 use std::io;
 use std::os::unix::process::parent_id;
@@ -27,7 +30,7 @@ fn main() -> ExitCode {
 }
 
 fn judge(Request { raw, shown, suppressions }: Request) -> Verdict {
-    if raw.may_be_padding && padding::is_struct_copy(&raw.stack) {
+    if raw.may_be_padding && padding::is_struct_copy(&raw.stack) || race::may_be_atomic_read(&raw) {
         return Verdict::Harmless;
     }
     let other = raw.other.as_ref().map(|other| other.label.clone());

@@ -1,5 +1,7 @@
 //! Guesses from a line of source which of its pointers was followed. No debug information says.
 
+use crate::source::is_word;
+
 /// The pointer that `line` follows. `holders` are clause items that are or that contain it.
 pub fn likeliest(line: &str, holders: &[String]) -> Option<String> {
     let followed = followed_pointers(line);
@@ -10,12 +12,8 @@ pub fn likeliest(line: &str, holders: &[String]) -> Option<String> {
     held.or_else(only).or_else(|| followed.iter().find(is_member)).cloned()
 }
 
-fn is_word(character: char) -> bool {
-    character.is_alphanumeric() || character == '_'
-}
-
 /// The variable that an expression starts with.
-fn root(expression: &str) -> &str {
+pub fn root(expression: &str) -> &str {
     let expression = expression.strip_prefix("this->").unwrap_or(expression);
     expression.split(|character| !is_word(character)).next().unwrap_or_default()
 }

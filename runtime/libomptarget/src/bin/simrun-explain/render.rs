@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
-use simrun_events::findings::{Finding, SourceFrame, SourcePlace};
+use simrun_events::findings::{Finding, SourceFrame, SourcePlace, Variable};
 
 use crate::finding::describe_kernel;
+use crate::source::is_word;
 
 /// A line of source to point at.
 struct Mark {
@@ -100,7 +101,6 @@ fn span(source: &str, mark: &Mark) -> Option<Range<usize>> {
     let code = line.split("//").next().unwrap_or(line).trim_end();
     let indent = code.len() - code.trim_start().len();
     // A store's column is that of its `=`, which says less than the whole statement.
-    let is_word = |character: char| character.is_alphanumeric() || character == '_';
     let column = mark.column.map(|column| column as usize - 1);
     let at_word = column.filter(|at| code.get(*at..).is_some_and(|rest| rest.starts_with(is_word)));
     Some(start + at_word.unwrap_or(indent)..start + code.len())
@@ -108,7 +108,8 @@ fn span(source: &str, mark: &Mark) -> Option<Range<usize>> {
 
 fn notes(finding: &Finding) -> Vec<String> {
     let mut notes = finding.notes.clone();
-    if let Some(variable) = finding.variable.as_ref().filter(|it| it.mapped_at.is_none()) {
+    let is_sized = |it: &&Variable| it.mapped_at.is_none() && it.bytes > 0;
+    if let Some(variable) = finding.variable.as_ref().filter(is_sized) {
         let name = variable.name.as_ref().map_or("the data".into(), |name| format!("`{name}`"));
         notes.push(format!("{name} has {} bytes", variable.bytes));
     }

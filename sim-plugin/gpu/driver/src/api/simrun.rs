@@ -4,7 +4,9 @@ use simrun_plugin_api::{Allocation, MemoryKind, Reporter};
 use simrun_sys::lock;
 
 use super::Out;
+use crate::checker;
 use crate::cuda::status::INVALID_VALUE;
+use crate::driver::MEMORY;
 
 api! {
     /// Says, before `cuInit`, that Simrun's runtime is the caller, and where findings go.
@@ -16,6 +18,13 @@ api! {
     /// Lets the current context's kernels use all of the host's memory.
     fn simrunReachPageableMemory(driver) {
         lock(&driver.current_context()?.engine.settings).reaches_host = true
+    }
+
+    /// Gives the address at which the checker can reach some device memory until that is freed, or
+    /// zero. There is none unless the checker also hears of what kernels do there.
+    fn simrunView(driver, out: Out<usize>, address: usize, len: usize) {
+        let view = driver.unlocked(|| checker::is_connected().then(|| MEMORY.view(address, len))?);
+        out.set(view.map_or(0, |view| view.as_ptr().expose_provenance()))?
     }
 
     /// Allocates at an address that suits the request, so that the caller needs no padding in which

@@ -1,0 +1,252 @@
+//! A file of C, C++ or Fortran as tokens, with just enough structure to find statements and directives.
+//!
+//! Nothing is preprocessed, so macros stay as they are and both sides of an `#if` are seen. Whoever
+//! reads the tokens must say nothing where they have an unexpected shape.
+
+use std::ops::Range;
+use std::path::Path;
+
+/// The operators of more than one character, each before any that it starts with.
+const OPERATORS: [&str; 28] = [
+    ".and.", ".or.", ".gt.", ".lt.", ".ge.", ".le.", "<<=", ">>=", "++", "--", "+=", "-=", "*=",
+    "/=", "%=", "&=", "|=", "^=", "==", "!=", "<=", ">=", "&&", "||", "<<", ">>", "->", "::",
+];
+
+/// A word, an operator or a whole directive. In Fortran it is in lower case, and the end of a statement
+/// is a `;`.
+#[derive(Default)]
+pub struct Token {
+    /// It is `omp` or `acc` for a directive.
+    pub text: String,
+    pub lines: Range<u32>,
+    pub column: u32,
+    /// The tokens of a directive that follow `omp` or `acc`.
+    pub directive: Option<Vec<String>>,
+}
+
+pub struct Source {
+    pub tokens: Vec<Token>,
+    pub is_fortran: bool,
+}
+
+pub fn is_word(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+/// Whether a token is a name or a keyword.
+pub fn is_name(token: &str) -> bool {
+    token.starts_with(|first: char| is_word(first) && !first.is_numeric())
+}
+
+/// The tokens of a line with their columns. `in_comment` says whether a `/*` is open.
+fn split<'a>(line: &'a str, is_fortran: bool, in_comment: &mut bool) -> Vec<(&'a str, u32)> {
+    let (mut tokens, mut at) = (Vec::new(), 0);
+    while let Some(first) = line[at..].chars().next() {
+        let rest = &line[at..];
+        if *in_comment || !is_fortran && rest.starts_with("/*") {
+            let end = rest.find("*/");
+            (*in_comment, at) = (end.is_none(), at + end.map_or(rest.len(), |end| end + 2));
+            continue;
+        }
+        let len = match first {
+            _ if rest.starts_with(if is_fortran { "!" } else { "//" }) => break,
+            '"' | '\'' => rest[1..].find(first).map_or(1, |end| end + 2),
+            _ if is_word(first) => rest.find(|it| !is_word(it)).unwrap_or(rest.len()),
+            _ => OPERATORS
+                .iter()
+                .find(|it| rest.starts_with(*it))
+                .map_or(first.len_utf8(), |it| it.len()),
+        };
+        tokens.extend((!first.is_whitespace()).then_some((&rest[..len], at as u32 + 1)));
+        at += len;
+    }
+    tokens
+}
+
+impl Token {
+    /// Whether it is a directive with any of these names or clauses.
+    pub fn has(&self, words: &[&str]) -> bool {
+        self.parts().any(|(word, _)| words.contains(&word))
+    }
+
+    /// The names and clauses of a directive, each with the tokens between its parentheses.
+    pub fn parts(&self) -> impl Iterator<Item = (&str, &[String])> {
+        let mut rest = self.directive.as_deref().unwrap_or_default();
+        std::iter::from_fn(move || {
+            let (word, after) = rest.split_first()?;
+            let has_list = after.first().is_some_and(|it| it == "(");
+            let len = if has_list { bracketed_len(after.iter().map(|it| &**it)) } else { 0 };
+            rest = &after[len..];
+            Some((&**word, after.get(1..len.saturating_sub(1)).unwrap_or_default()))
+        })
+    }
+
+    /// Whether it is a directive that shares out the iterations of the loop after it.
+    pub fn is_loop_directive(&self) -> bool {
+        self.has(&["for", "do", "loop", "distribute", "simd", "taskloop"]) && !self.has(&["end"])
+    }
+}
+
+/// The number of tokens up to and with the bracket that closes the first, or 1 if that opens none.
+fn bracketed_len<'a>(tokens: impl Iterator<Item = &'a str>) -> usize {
+    let (mut depth, mut len) = (0, 0);
+    for token in tokens {
+        depth += i32::from(matches!(token, "(" | "[" | "{"))
+            - i32::from(matches!(token, ")" | "]" | "}"));
+        len += 1;
+        if depth <= 0 {
+            break;
+        }
+    }
+    len
+}
+
+impl Source {
+    pub fn read(path: &str) -> Option<Self> {
+        let extension = Path::new(path).extension().unwrap_or_default().to_ascii_lowercase();
+        let is_fortran = extension.to_string_lossy().starts_with('f');
+        Some(Self::new(&String::from_utf8_lossy(&std::fs::read(path).ok()?), is_fortran))
+    }
+
+    pub fn new(text: &str, is_fortran: bool) -> Self {
+        let text = if is_fortran { text.to_lowercase() } else { text.to_owned() };
+        let (mut tokens, mut in_comment) = (Vec::<Token>::new(), false);
+        // The logical line so far, and whether it is for the preprocessor or a directive.
+        let (mut logical, mut is_special) = (Vec::<Token>::new(), false);
+        for (line, number) in text.lines().zip(1..) {
+            let sentinel = line.trim_start().strip_prefix("!$");
+            let sentinel = sentinel.filter(|it| it.starts_with("omp") || it.starts_with("acc"));
+            let code = match sentinel.filter(|_| is_fortran) {
+                Some(rest) if is_special => &rest[3..],
+                rest => rest.unwrap_or(line),
+            };
+            is_special |= code.len() < line.len() || line.trim_start().starts_with('#');
+            let mut words = split(code, is_fortran, &mut in_comment);
+            let continues =
+                words.last().is_some_and(|it| it.0 == if is_fortran { "&" } else { "\\" });
+            words.retain(|(word, _)| *word != if is_fortran { "&" } else { "\\" });
+            let token = |(text, column): (&str, u32)| Token {
+                text: text.into(),
+                lines: number..number + 1,
+                column,
+                directive: None,
+            };
+            logical.extend(words.into_iter().map(token));
+            if continues || logical.is_empty() {
+                continue;
+            }
+            let first_line = logical[0].lines.start;
+            if std::mem::take(&mut is_special) {
+                let mut words = logical
+                    .drain(..)
+                    .map(|it| it.text)
+                    .skip_while(|it| it == "#" || it == "pragma");
+                let text = words.next().filter(|it| it == "omp" || it == "acc");
+                let (lines, directive) = (first_line..number + 1, Some(words.collect()));
+                tokens.extend(text.map(|text| Token { text, lines, column: 1, directive }));
+            } else {
+                tokens.append(&mut logical);
+                tokens.extend(is_fortran.then(|| token((";", line.len() as u32 + 1))));
+            }
+        }
+        Self { tokens, is_fortran }
+    }
+
+    /// The text of a token, which is empty beyond either end.
+    pub fn text(&self, at: usize) -> &str {
+        self.tokens.get(at).map_or("", |token| &token.text)
+    }
+
+    pub fn texts(&self, range: Range<usize>) -> Vec<&str> {
+        range.map(|at| self.text(at)).collect()
+    }
+
+    /// The tokens on a line.
+    pub fn on_line(&self, line: u32) -> Range<usize> {
+        let start = self.tokens.partition_point(|it| it.lines.end <= line);
+        start..self.tokens.partition_point(|it| it.lines.start <= line)
+    }
+
+    /// Whether a line has a word with `part` in it.
+    pub fn has_on_line(&self, line: u32, part: &str) -> bool {
+        let tokens = self.tokens[self.on_line(line)].iter();
+        let mut words = tokens.flat_map(|it| it.directive.iter().flatten().chain([&it.text]));
+        words.any(|word| word.contains(part))
+    }
+
+    /// Whether the last directive before a token is OpenACC's.
+    pub fn is_openacc_at(&self, at: usize) -> bool {
+        let mut before = self.tokens.iter().take(at + 1);
+        before.rfind(|it| it.directive.is_some()).is_some_and(|it| it.text == "acc")
+    }
+
+    /// The first token of the simple statement that has this one.
+    pub fn start_of_statement(&self, at: usize) -> usize {
+        let ends = |it: &Token| it.directive.is_some() || matches!(&*it.text, ";" | "{" | "}");
+        self.tokens[..at].iter().rposition(ends).map_or(0, |before| before + 1)
+    }
+
+    /// The token after this one, or after the bracket that closes it.
+    pub fn skip(&self, at: usize) -> usize {
+        at + bracketed_len(self.tokens.iter().skip(at).map(|it| &*it.text)).max(1)
+    }
+
+    /// The `;` that ends an expression, or the bracket that closes around it.
+    pub fn end_of_expression(&self, mut at: usize) -> usize {
+        while !matches!(self.text(at), ";" | ")" | "}" | "") {
+            at = self.skip(at);
+        }
+        at.min(self.tokens.len())
+    }
+
+    /// The token after the statement or the construct that starts at a token.
+    pub fn end_of(&self, at: usize) -> usize {
+        let Some(token) = self.tokens.get(at) else { return self.tokens.len() };
+        match &*token.text {
+            _ if token.directive.is_some() && (!self.is_fortran || token.is_loop_directive()) => {
+                self.end_of(at + 1)
+            }
+            _ if self.is_fortran => self.end_of_fortran_block(at),
+            "{" => self.skip(at),
+            "do" => self.end_of(self.end_of(at + 1)),
+            keyword @ ("for" | "while" | "switch" | "if") => {
+                let end = self.end_of(self.skip(at + 1));
+                if keyword == "if" && self.text(end) == "else" { self.end_of(end + 1) } else { end }
+            }
+            _ => (self.end_of_expression(at) + 1).min(self.tokens.len()),
+        }
+    }
+
+    /// The same for a `do` loop, or for a directive that has an `end` directive.
+    fn end_of_fortran_block(&self, start: usize) -> usize {
+        let name = self.tokens[start].directive.as_ref().and_then(|words| words.first());
+        let step = |at: usize| match (name, self.tokens[at].directive.as_deref()) {
+            (Some(_), Some(_)) if self.tokens[at].has(&["do", "loop", "distribute", "simd"]) => 0,
+            (Some(name), Some([first, ..])) if first == name => 1,
+            (Some(name), Some([end, first, ..])) if end == "end" && first == name => -1,
+            (None, None) => match [self.text(at.wrapping_sub(1)), self.text(at)] {
+                ["end", "do"] | [_, "enddo"] => -1,
+                [_, "do"] => 1,
+                _ => 0,
+            },
+            _ => 0,
+        };
+        let mut depth = 0;
+        let last = (start..self.tokens.len()).find(|at| {
+            depth += step(*at);
+            depth <= 0
+        });
+        last.map_or(self.tokens.len(), |last| last + 1)
+    }
+
+    /// The directives with any of some names whose constructs hold a token, the outermost first.
+    pub fn directives_around(&self, at: usize, names: &[&str]) -> Vec<usize> {
+        let holds = |directive: &usize| {
+            let token = &self.tokens[*directive];
+            token.has(names)
+                && !token.has(&["end", "declare", "routine"])
+                && self.end_of(*directive) > at
+        };
+        (0..self.tokens.len().min(at + 1)).filter(holds).collect()
+    }
+}
