@@ -56,12 +56,14 @@ pub(crate) struct Access {
     pub(crate) window: Option<u64>,
     /// The entry of [`Regions`] in which the instruction finds the memory that it used last.
     pub(crate) hint: u8,
+    /// Whether it uses a whole word to get at some of its bytes, so that the rest may lie out of bounds.
+    pub(crate) is_widened: bool,
 }
 
 impl Access {
     /// An access that a function of the library makes.
     pub(crate) fn generic(kind: AccessKind, size: u64) -> Self {
-        Self { kind, size, align: size, window: None, hint: 0 }
+        Self { kind, size, align: size, window: None, hint: 0, is_widened: false }
     }
 
     #[inline(always)]
@@ -129,7 +131,7 @@ impl Regions {
     /// The lookalikes of the allocation that an access has just used, if the checks follow that one.
     pub(crate) fn lookalikes_at(&self, address: u64) -> Option<&Mutex<Lookalikes>> {
         let allocation = self.known.range(..=address).next_back()?.1.1.as_ref()?;
-        allocation.lookalikes.as_ref().filter(|_| allocation.extent.holds(address as usize, 1))
+        allocation.lookalikes.as_deref().filter(|_| allocation.extent.holds(address as usize, 1))
     }
 
     #[inline(never)]
@@ -251,6 +253,15 @@ impl Context<'_> {
             .then_some(region)
     }
 
+    /// The global memory that has some byte of a widened access's word. An allocation's storage
+    /// consists of whole words, so the other bytes exist too.
+    #[cold]
+    fn region_in_word(&mut self, word: u64, access: &Access) -> Option<Region> {
+        let byte = Access { size: 1, ..*access };
+        let is_allowed = access.is_widened && window_at(word) == 0;
+        (word..word + access.size).filter(|_| is_allowed).find_map(|at| self.region(at, &byte))
+    }
+
     /// Says what a generic address is.
     pub(crate) fn locate(&self, address: u64) -> Place {
         match window_at(address) {
@@ -283,7 +294,8 @@ impl Context<'_> {
         // A wild pointer is seldom aligned, but that is not what is wrong with it.
         let start = address & !(access.size - 1);
         let bytes = if window_at(address) != LOCAL_WINDOW {
-            self.region(start, access).map(|region| region.translate(start))
+            let region = self.region(start, access).or_else(|| self.region_in_word(start, access));
+            region.map(|region| region.translate(start))
         } else if access.kind == AccessKind::Update {
             None
         } else {
@@ -352,7 +364,8 @@ impl Context<'_> {
             if let Some(row) = warp.stacks.row(address, warp.active, access) {
                 return Ok(Row::from_fn(|lane| T::truncate(row.0[lane] >> (address % 8 * 8))));
             }
-        } else if let Some(region) = self.region(address, access)
+        } else if let Some(region) =
+            self.region(address, access).or_else(|| self.region_in_word(address, access))
             && access.is_aligned(address)
         {
             // SAFETY: the region holds the address.

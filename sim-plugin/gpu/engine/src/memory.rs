@@ -68,7 +68,8 @@ impl Extent {
         address.checked_sub(self.start).is_some_and(|at| at <= self.size && len <= self.size - at)
     }
 
-    fn gap(size: usize) -> usize {
+    /// How far from an allocation of this size an address is still put down to it.
+    pub fn gap(size: usize) -> usize {
         size.clamp(GAP.start, GAP.end)
     }
 
@@ -100,6 +101,8 @@ pub enum Place {
 enum Storage {
     Small(#[expect(dead_code, reason = "it is used through a pointer")] Box<[UnsafeCell<u128>]>),
     Pages(#[expect(dead_code, reason = "it is used through a pointer")] Mapping),
+    /// They are some of the bytes of an allocation that has been split.
+    Part(Arc<Allocation>),
     None,
 }
 
@@ -111,8 +114,8 @@ pub(crate) struct Allocation {
     /// yet to be poisoned. Both are offsets.
     ready: Mutex<BTreeMap<usize, usize>>,
     /// The bytes that hold the value of poison and are defined, if the checks follow this allocation.
-    pub(crate) lookalikes: Option<Mutex<Lookalikes>>,
-    _storage: Storage,
+    pub(crate) lookalikes: Option<Arc<Mutex<Lookalikes>>>,
+    storage: Storage,
 }
 
 // SAFETY: the bytes are only ever reached through raw pointers. A program whose kernels race on them
@@ -122,17 +125,18 @@ unsafe impl Sync for Allocation {}
 impl Allocation {
     /// An allocation whose first bytes are `ready`.
     fn new(extent: Extent, bytes: usize, storage: Storage, ready: usize) -> Self {
-        Self {
-            extent,
-            bytes,
-            ready: Mutex::new([(0, ready)].into()),
-            lookalikes: None,
-            _storage: storage,
-        }
+        Self { extent, bytes, ready: Mutex::new([(0, ready)].into()), lookalikes: None, storage }
     }
 
     /// Makes some of its bytes ready for use. Returns the offsets of all ready bytes around them.
     pub(crate) fn prepare(&self, offsets: Range<usize>) -> Range<usize> {
+        // A running kernel may still use the whole, so only that keeps track of the poison.
+        if let Storage::Part(whole) = &self.storage {
+            let skipped = self.extent.start - whole.extent.start;
+            let ready = whole.prepare(offsets.start + skipped..offsets.end + skipped);
+            return ready.start.saturating_sub(skipped)
+                ..(ready.end - skipped).min(self.extent.size);
+        }
         let mut ready = lock(&self.ready);
         if let Some((&start, &end)) = ready.range(..=offsets.start).next_back()
             && offsets.end <= end
@@ -325,7 +329,7 @@ impl Memory {
         let align = align.max(if self.is_checked() { PAGE } else { 16 });
         let start = if gpu.is_some() { state.place(whole, align)? } else { bytes };
         let extent = Extent { start: start + offset, size, gpu, usage };
-        let lookalikes = (is_poisoned && self.is_checked()).then(Mutex::default);
+        let lookalikes = (is_poisoned && self.is_checked()).then(Arc::default);
         Ok(state.add(Allocation {
             lookalikes,
             ..Allocation::new(extent, bytes + offset, storage, ready)
@@ -341,6 +345,23 @@ impl Memory {
         let (start, size) = (addresses.start, addresses.len());
         let extent = Extent { start, size, gpu: None, usage: Usage::Buffer };
         write(&self.state).add(Allocation::new(extent, start, Storage::None, size));
+    }
+
+    /// Replaces the allocation that starts at an address with one for each of these parts of it, which
+    /// must not overlap. They keep their bytes, and the other addresses go out of use.
+    pub fn split(&self, start: usize, parts: impl Iterator<Item = Range<usize>>) {
+        let mut state = write(&self.state);
+        let Some(whole) = state.live.remove(&start) else { return };
+        state.live_bytes -= whole.extent.size;
+        self.frees.fetch_add(1, Ordering::Release);
+        for part in parts {
+            assert!(whole.extent.holds(part.start, part.len()));
+            let extent = Extent { start: part.start, size: part.len(), ..whole.extent.clone() };
+            let (bytes, storage) =
+                (whole.bytes + (part.start - start), Storage::Part(whole.clone()));
+            let lookalikes = whole.lookalikes.clone();
+            state.add(Allocation { lookalikes, ..Allocation::new(extent, bytes, storage, 0) });
+        }
     }
 
     /// Frees the allocation that starts at an address, and returns what it was.

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use simrun_ptx::{Definition, Function, Instruction, Module, Operand, SymbolId};
 use simrun_sys::lock;
 
-use crate::code::{has_independent_lanes, name_of};
+use crate::code::{has_independent_lanes, is_atomic_on_bytes, name_of};
 use crate::fault::AccessKind;
 
 /// How many instructions away the parts of one statement are looked for.
@@ -185,8 +185,9 @@ impl<'m> Analysis<'m> {
     pub(crate) fn site(&self, index: u32, kind: AccessKind, data: &Operand, size: u64) -> Site {
         let instruction = &self.function.instructions[index as usize];
         let has_any = |modifiers: &[&str]| modifiers.iter().any(|it| self.has(instruction, it));
-        let starts_swap =
-            kind == AccessKind::Read && self.swapping_lines.contains(&self.line(instruction));
+        let name = &self.module.symbols[self.id.index as usize].name;
+        let starts_swap = kind == AccessKind::Read
+            && (self.swapping_lines.contains(&self.line(instruction)) || is_atomic_on_bytes(name));
         let is_atomic =
             kind == AccessKind::Update || has_any(&["volatile", "relaxed", "acquire", "release"]);
         Site {

@@ -19,6 +19,13 @@ pub(crate) fn has_independent_lanes(module: &Module) -> bool {
     module.target >= 70
 }
 
+/// Whether a function is one of GCC's atomic operations on one or two bytes, which loads and swaps the
+/// whole word that holds them.
+pub(crate) fn is_atomic_on_bytes(name: &str) -> bool {
+    (name.starts_with("__atomic_") || name.starts_with("__sync_"))
+        && (name.ends_with("_1") || name.ends_with("_2"))
+}
+
 /// A translated function.
 pub(crate) struct Code {
     pub(crate) function: SymbolId,

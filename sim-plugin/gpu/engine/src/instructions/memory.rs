@@ -9,7 +9,7 @@ use super::float::Basic;
 use super::{B32, B64, PRED, Result, Translator, bits, integer_of, is_float, unsupported_type};
 use crate::access::{Access, Word, window_at, window_of};
 use crate::block::Context;
-use crate::code::{Layout, has_independent_lanes};
+use crate::code::{Layout, has_independent_lanes, is_atomic_on_bytes, name_of};
 use crate::fault::AccessKind;
 use crate::lanes::{Class, Row, Slot, Source, Value, first_lane, index_of, lanes_of};
 use crate::warp::WarpState;
@@ -166,7 +166,41 @@ impl Translator<'_> {
     pub(super) fn access(&self, kind: AccessKind, of: Type, space: Option<Space>) -> Access {
         // Instructions that are near each other get different hints.
         let hint = (self.instruction as usize + 61 * self.function.instructions.len()) as u8;
-        Access { window: space.map(window_of), hint, ..Access::generic(kind, of.bytes() as u64) }
+        let is_widened = kind != AccessKind::Write && self.is_widened(kind, of);
+        Access {
+            window: space.map(window_of),
+            hint,
+            is_widened,
+            ..Access::generic(kind, of.bytes() as u64)
+        }
+    }
+
+    /// Whether this load or atomic operation is one that correct code makes on a whole aligned word
+    /// although it owns only a part. Atomics on one or two bytes are done so, and so are newlib's
+    /// searches for the end of a string.
+    fn is_widened(&self, kind: AccessKind, of: Type) -> bool {
+        /// How many instructions before the access LLVM may have rounded its address down.
+        const REACH: usize = 48;
+        let index = self.instruction as usize;
+        let name = self.function_name;
+        if is_atomic_on_bytes(name) {
+            return true;
+        }
+        if ["str", "stp", "memchr", "rawmemchr"].iter().any(|it| name.starts_with(it)) {
+            return kind == AccessKind::Read
+                && self.module.files.values().any(|it| it.contains("/newlib/"));
+        }
+        let rounds_down = |base: &Operand| {
+            self.function.instructions[index.saturating_sub(REACH)..index].iter().any(|it| {
+                matches!(&it.operands[..], [result, _, Operand::Integer(mask)]
+                    if *mask == !3 && result == base && name_of(self.module, it) == "and")
+            })
+        };
+        of.bytes() == 4
+            && self
+                .operands
+                .iter()
+                .any(|it| matches!(it, Operand::Address(base, 0) if rounds_down(base)))
     }
 
     fn load_or_store(&mut self, space: Option<Space>, is_ordered: bool) -> Result {

@@ -67,6 +67,7 @@ pub(crate) struct Translator<'a> {
     module_index: u32,
     module: &'a Module,
     function: &'a Function,
+    function_name: &'a str,
     layout: &'a Layout,
     /// It is there if the program is checked.
     analysis: Option<Analysis<'a>>,
@@ -125,6 +126,7 @@ impl<'a> Translator<'a> {
             module,
             analysis: program.is_checked.then(|| Analysis::of(module, id, function)),
             function,
+            function_name: &module.symbols[id.index as usize].name,
             layout,
             steps: Vec::new(),
             rows: layout.rows,
