@@ -184,6 +184,12 @@ impl Error {
         self
     }
 
+    /// Marks it as one after which the host must not take a device's place.
+    pub(crate) fn without_fallback(mut self) -> Self {
+        self.0.has_no_fallback = true;
+        self
+    }
+
     pub(crate) fn with_variable(
         mut self,
         name: VariableName<'_>,
@@ -219,7 +225,10 @@ impl Error {
             Cause::OutOfMemory { is_injected, .. } => *is_injected,
             cause => *cause == Cause::Retired,
         };
-        let is_start = matches!(self.cause(), Cause::Device { operation: Operation::Start, .. });
+        let is_start = matches!(
+            self.cause(),
+            Cause::Device { operation: Operation::Start, .. } | Cause::NoDevices
+        );
         let is_failure =
             self.blames_device() || is_start || self.kind() == Some(ErrorKind::KernelFault);
         self.0.has_no_fallback && is_failure && !is_injected

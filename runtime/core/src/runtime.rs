@@ -184,6 +184,20 @@ impl Runtime {
     pub(crate) fn survey(&self) {
         if self.policy() != Policy::Disabled {
             self.devices.survey(&self.registry, &self.events, self.settings.eager);
+            if self.devices.count() == 0 {
+                self.refuse_wrong_devices();
+            }
+        }
+    }
+
+    /// A run on virtual devices alone tests nothing if they are not the kind that it was built for.
+    #[cold]
+    fn refuse_wrong_devices(&self) {
+        if self.devices.has_only_wrong_virtual_devices(&self.registry) {
+            let error = self.devices.explain_absence(&self.registry, &self.events);
+            self.events.warn(&error.without_fallback().note(
+                "`simrun cc` builds for the plugin `sim`, and `simrun cc --gpu` for `sim-gpu`",
+            ));
         }
     }
 

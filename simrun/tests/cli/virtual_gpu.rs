@@ -298,3 +298,46 @@ fn the_cuda_runtime_library_is_refused_as_out_of_scope() {
         .run("simrun exec --plugin sim-gpu ./app")
         .assert_fails(2, "out of the virtual GPU's scope");
 }
+
+#[test]
+fn a_program_for_the_other_kind_of_virtual_device_is_not_tested() {
+    let source = "#include <omp.h>
+        int main(int count, char **words) {
+          if (count > 1 && omp_get_num_devices() == 0) return 0;
+        #pragma omp target
+          ;
+        }";
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("suite/app.c", source)
+        .write("s.toml", "[program]\ncommand = ['./cpu']\nenv.SIMRUN_PLUGINS = 'sim-gpu'");
+    sandbox.shell("simrun cc suite/app.c -o cpu && simrun cc --gpu suite/app.c -o gpu").success();
+    for line in ["sim-gpu ./cpu", "sim-gpu ./cpu asks", "sim sh -c './gpu || true'"] {
+        let ran = sandbox.run(&format!("simrun exec --plugin {line}"));
+        ran.assert_fails(2, "no device can run this program");
+    }
+    sandbox.run("simrun s.toml").assert_fails(2, "was not tested");
+    sandbox.run("simrun test --plugin sim-gpu suite").assert_prints(2, "1 could not be tested");
+    sandbox.run("env OMP_TARGET_OFFLOAD=disabled simrun exec --plugin sim-gpu ./cpu").success();
+}
+
+#[test]
+fn an_atomic_on_a_byte_may_use_the_whole_word_that_holds_it() {
+    let source = "int main(int count, char **words) {
+          char counts[3] = {0};
+        #pragma omp target teams distribute parallel for map(counts)
+          for (int i = 0; i < 9; i++)
+        #pragma omp atomic
+            counts[i % 3 + (count - 1) * 4]++;
+          return counts[2] != 3;
+        }";
+    let sandbox = Sandbox::new();
+    for level in ["-O0", "-O2"] {
+        sandbox
+            .write("app.c", source)
+            .run(&format!("simrun cc --gpu {level} app.c -o app"))
+            .success();
+        sandbox.run("./app").success();
+        sandbox.run("./app past").assert_fails(66, "error[out-of-bounds]");
+    }
+}

@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 
 use simrun_image::Target;
-use simrun_plugin_api::{Capabilities, Plugin};
+use simrun_plugin_api::{Capabilities, DeviceInfo, Plugin};
 
 use super::Slot;
 use crate::listener::Events;
@@ -189,6 +189,23 @@ impl DeviceTable {
             known.push(slot.clone());
             slot
         })
+    }
+
+    /// Whether every plugin offers devices that allow no fallback, but knows none of the program's images.
+    pub(crate) fn has_only_wrong_virtual_devices(&self, registry: &Registry) -> bool {
+        let libraries = registry.after(0).0;
+        let any_image = |test: &dyn Fn(&[u8]) -> bool| {
+            libraries.iter().any(|(_, library)| library.images().iter().any(|image| test(image)))
+        };
+        let is_wrong = |plugin: &Arc<dyn Plugin>| {
+            let is_strict =
+                |info: &DeviceInfo| info.capabilities.contains(Capabilities::NO_FALLBACK);
+            !any_image(&|image| plugin.recognises(image))
+                && plugin.devices().is_ok_and(|devices| devices.iter().any(is_strict))
+        };
+        any_image(&|_| true)
+            && !self.plugins.is_empty()
+            && self.plugins.iter().all(|slot| slot.plugin.as_ref().is_ok_and(is_wrong))
     }
 
     /// Why the table is empty: the images that the program has, and what the machine offers.
