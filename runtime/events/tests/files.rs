@@ -74,3 +74,19 @@ fn an_incomplete_or_foreign_file_is_an_error() {
     assert!(matches!(files[0].records().next(), Some(Err(ReadError::CutShort))));
     assert!(matches!(EventFile::from_bytes(vec![1, 0, 0, 0, 99]), Err(ReadError::Version(99))));
 }
+
+#[test]
+fn a_report_with_only_the_first_keys_of_its_version_still_opens() {
+    let text = r#"{"version": 1, "findings": [{"kind": "out-of-bounds", "message": "m", "file": "a.c",
+        "line": 5, "column": 3, "device": 0, "kernel": "k", "construct": {"file": "a.c", "line": 4},
+        "variable": {"name": "a[0:2]", "bytes": 8, "mapped_at": null}, "other": null,
+        "stack": [{"function": "main", "file": "a.c", "line": 5, "column": 3, "object": "a", "on_device": true}],
+        "notes": [], "help": null, "pids": [7], "rendered": "r"}],
+        "mappings_at_exit": [{"pid": 7, "device": 0, "name": "b", "bytes": 4, "mapped_at": null}],
+        "processes": [{"pid": 7, "started": 1, "rank": null}]}"#;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let report = simrun_events::findings::Report::read(file.path()).unwrap();
+    assert!(report.complete);
+    assert_eq!((report.findings[0].line, report.mappings_at_exit[0].variable.bytes), (Some(5), 4));
+}
