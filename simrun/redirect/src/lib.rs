@@ -5,6 +5,8 @@
 //!
 //! If it is asked to, it also gives GCC's plugin for NVIDIA the virtual GPU's driver. Nothing else gets
 //! that, since MPI and other libraries look for `libcuda.so.1` too, and need more than it has.
+//! And it lets that driver see the calls that a program makes to libgomp. For that alone, a program
+//! from gfortran names this library in its `DT_AUDIT`, so that it needs no variable.
 //!
 //! It enters every process that the program starts, in a namespace of its own. A second libc there
 //! would cost time and upset Valgrind, so simrun's build script links it with no library at all.
@@ -14,8 +16,10 @@
 use core::ffi::{CStr, c_char, c_int, c_long, c_uint};
 use core::fmt::Write;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU8, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
+mod elf;
+mod libgomp;
 mod releases;
 mod system;
 
@@ -47,8 +51,10 @@ impl Path {
 
 /// Our libomptarget.
 static RUNTIME_PATH: Path = Path::empty();
-/// The virtual GPU's driver, if GCC's programs are to use it.
+/// The virtual GPU's driver.
 static DRIVER_PATH: Path = Path::empty();
+/// Whether GCC's programs are to use that driver in place of NVIDIA's.
+static IS_DRIVER_FOR_GCC: AtomicBool = AtomicBool::new(false);
 
 /// The link map of our libomptarget while it is loaded, else 0. The loader's lock guards it.
 static RUNTIME_MAP: AtomicUsize = AtomicUsize::new(0);
@@ -58,6 +64,7 @@ static RUNTIME_MAP: AtomicUsize = AtomicUsize::new(0);
 pub struct LinkMap {
     address: usize,
     name: *const c_char,
+    dynamic: *const [usize; 2],
 }
 
 #[used]
@@ -80,16 +87,19 @@ unsafe extern "C" fn find_runtime(_count: c_int, _arguments: Strings, environmen
     let mut auditors = value("LD_AUDIT").unwrap_or_default().split(|byte| *byte == b':');
     if let Some(folder) = auditors.find_map(|path| path.strip_suffix(REDIRECT.as_bytes())) {
         RUNTIME_PATH.set(folder, LIBRARY);
-        if value(GCC_VARIABLE) == Some(b"1") {
-            DRIVER_PATH.set(folder, VIRTUAL_DRIVER);
-        }
+        DRIVER_PATH.set(folder, VIRTUAL_DRIVER);
+        IS_DRIVER_FOR_GCC.store(value(GCC_VARIABLE) == Some(b"1"), Relaxed);
+    } else {
+        // The program has named this library itself, and finds the driver by itself too.
+        DRIVER_PATH.set(b"", "libcuda.so.1");
+        IS_DRIVER_FOR_GCC.store(true, Relaxed);
     }
 }
 
-/// Agrees on the first version of the auditing interface, or declines with 0.
+/// Agrees on the first version of the auditing interface.
 #[unsafe(no_mangle)]
 pub extern "C" fn la_version(_newest: c_uint) -> c_uint {
-    c_uint::from(!RUNTIME_PATH.get().is_empty())
+    1
 }
 
 /// Replaces a name or path that the loader is about to try.
@@ -105,7 +115,7 @@ pub unsafe extern "C" fn la_objsearch(
     // SAFETY: the caller's promise.
     let path = unsafe { CStr::from_ptr(name) };
     let wanted = file_name(path);
-    if path == c"libcuda.so.1" && !DRIVER_PATH.get().is_empty() {
+    if path == c"libcuda.so.1" && IS_DRIVER_FOR_GCC.load(Relaxed) {
         // SAFETY: a cookie is the address of its object's link map, whose name is a C string.
         let asker = unsafe { CStr::from_ptr((*(*cookie as *const LinkMap)).name) };
         if file_name(asker).starts_with(b"libgomp-plugin-nvptx.") {
@@ -113,6 +123,7 @@ pub unsafe extern "C" fn la_objsearch(
         }
     }
     match wanted.strip_prefix(LIBRARY.as_bytes()) {
+        _ if RUNTIME_PATH.get().is_empty() => return name,
         Some([]) => {}
         Some([b'.', ..]) if SONAMES.iter().any(|soname| soname.as_bytes() == wanted) => {}
         Some([b'.', b'0'..=b'9', ..]) => refuse(wanted),
@@ -127,15 +138,19 @@ pub unsafe extern "C" fn la_objsearch(
     RUNTIME_PATH.get().as_ptr()
 }
 
-/// Notes that the runtime is loaded. The result asks for no auditing of symbols.
+/// Notes that the runtime or libgomp is loaded. The result asks for no auditing of symbols.
 ///
 /// # Safety
 /// `map` must be the loader's record of an object.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn la_objopen(map: &LinkMap, _space: c_long, _cookie: *mut usize) -> c_uint {
+pub unsafe extern "C" fn la_objopen(map: &LinkMap, space: c_long, _cookie: *mut usize) -> c_uint {
     // SAFETY: the loader's names are C strings.
-    if unsafe { CStr::from_ptr(map.name) } == RUNTIME_PATH.get() {
+    let path = unsafe { CStr::from_ptr(map.name) };
+    if path == RUNTIME_PATH.get() {
         RUNTIME_MAP.store(core::ptr::from_ref(map).addr(), Relaxed);
+    }
+    if space == 0 {
+        libgomp::note_open(map, path);
     }
     0
 }
@@ -147,6 +162,7 @@ pub extern "C" fn la_objclose(cookie: &usize) -> c_uint {
     if RUNTIME_MAP.load(Relaxed) == *cookie {
         RUNTIME_MAP.store(0, Relaxed);
     }
+    libgomp::note_close(*cookie);
     0
 }
 

@@ -4,6 +4,7 @@ use core::arch::asm;
 use core::fmt;
 
 const WRITE: usize = 1;
+const MPROTECT: usize = 10;
 const EXIT_GROUP: usize = 231;
 
 pub struct Stderr;
@@ -21,6 +22,21 @@ pub fn write_error(bytes: &[u8]) {
         asm!("syscall", inout("rax") WRITE => _, in("rdi") 2usize, in("rsi") bytes.as_ptr(),
             in("rdx") bytes.len(), out("rcx") _, out("r11") _, options(nostack, readonly));
     }
+}
+
+/// Sets the protection of the page that holds an address, and says whether that worked.
+///
+/// # Safety
+/// Nothing may need a permission that the page loses.
+pub unsafe fn protect_page(address: usize, protection: usize) -> bool {
+    const PAGE: usize = 4096;
+    let result: usize;
+    // SAFETY: the caller's promise, and the registers that the call changes are declared.
+    unsafe {
+        asm!("syscall", inout("rax") MPROTECT => result, in("rdi") address / PAGE * PAGE,
+            in("rsi") PAGE, in("rdx") protection, out("rcx") _, out("r11") _, options(nostack));
+    }
+    result == 0
 }
 
 pub fn exit(status: usize) -> ! {

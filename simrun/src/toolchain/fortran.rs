@@ -196,6 +196,10 @@ fn gfortran_command(path: &Path, request: &Request, runtime: &Runtime) -> Comman
         if !runtime.is_exposed() {
             // libgomp opens the driver by name, and gets the one that is loaded already.
             command.arg("-L").arg(drivers).args(super::always_needed("libcuda.so.1"));
+            // The auditor shows the driver what each construct maps. Only GNU ld has this option.
+            if !request.arguments.has("-fuse-ld=") || request.arguments.has("-fuse-ld=bfd") {
+                command.args(super::linker_path("--audit", &runtime.redirect()));
+            }
         }
     }
     command

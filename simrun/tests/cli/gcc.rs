@@ -46,12 +46,238 @@ fn its_kernels_run_on_the_virtual_gpus_and_are_counted() {
 #[test]
 fn falling_back_to_the_host_is_not_a_pass() {
     let sandbox = built(WHERE, "-fopenmp");
-    for line in ["--plugin sim ./app", "--devices 0 sh -c ./app", "env OMP_DEFAULT_DEVICE=4 ./app"]
-    {
+    for line in ["--devices 0 sh -c ./app", "env OMP_DEFAULT_DEVICE=4 ./app"] {
         sandbox.run(&format!("simrun exec {line}")).assert_fails(2, "ran none on the virtual GPU");
     }
     let ran = built(WHERE, "-fopenmp -foffload=disable").run("simrun exec sh -c './app || true'");
     ran.assert_fails(2, "has regions from GCC but no code for a GPU");
+}
+
+#[test]
+fn a_script_cannot_hide_a_program_that_finds_no_device() {
+    let skips = "#include <omp.h>\nint main(void) {\n if (!omp_get_num_devices()) return 0;\n\
+                 #pragma omp target\n ; }";
+    let openacc = "int main(void) {\n#pragma acc parallel\n ; }";
+    for (source, flags) in [(WHERE, "-fopenmp"), (skips, "-fopenmp"), (openacc, "-fopenacc")] {
+        let sandbox = built(source, flags);
+        let ran = sandbox.run("simrun exec --plugin sim sh -c './app || true'");
+        ran.assert_fails(2, "leave `sim-gpu` among the plugins");
+        // libgomp passes over a plugin that it cannot load, as it does over a missing one.
+        sandbox.write("broken/libgomp-plugin-nvptx.so.1", "");
+        let ran = sandbox.run("simrun exec sh -c 'LD_LIBRARY_PATH=broken ./app || true'");
+        ran.assert_fails(2, "install libgomp's nvptx plugin");
+        sandbox.run("simrun exec --plugin sim sh -c 'OMP_TARGET_OFFLOAD=disabled ./app'").success();
+    }
+}
+
+#[test]
+fn one_file_without_device_code_is_not_hidden_by_the_others() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other.c", "void other(void) {\n#pragma omp target\n ; }");
+    sandbox
+        .write("app.c", "void other(void);\nint main(void) {\n#pragma omp target\n ;\n other(); }");
+    // This leaves what a GCC that cannot offload would have made.
+    sandbox.shell("gcc -fopenmp -c other.c && objcopy -R '.gnu.offload*' other.o").success();
+    sandbox.run("gcc -fopenmp -no-pie app.c other.o -o app").success();
+    sandbox.run("simrun exec ./app").assert_fails(2, "has regions from GCC but no code for a GPU");
+}
+
+/// Runs each case of a program, which takes its number and how far to go past the end of some data.
+/// A case must pass if that is 0, and otherwise have a finding at the line that is marked for it.
+fn assert_overruns_are_found(sandbox: &Sandbox, start: &str, name: &str) {
+    let source = sandbox.read(name);
+    let marked = source.lines().zip(1..).filter(|(line, _)| line.ends_with("CASE"));
+    for (case, (_, line)) in marked.enumerate() {
+        let ran = sandbox.run(&format!("{start} {case} 0"));
+        assert_eq!((ran.status, ran.stderr.as_str()), (Some(0), ""), "case {case}");
+        let ran = sandbox.run(&format!("{start} {case} 1"));
+        ran.assert_fails(66, "error[out-of-bounds]");
+        ran.assert_fails(66, &format!("--> {name}:{line}"));
+    }
+}
+
+#[test]
+fn an_access_one_byte_outside_any_openmp_mapping_is_found() {
+    let source = r#"#include <assert.h>
+        #include <omp.h>
+        #include <stdlib.h>
+        struct { char unmapped[40], first[3], last[5], *data; } s;
+        int main(int count, char **words) {
+          int far = atoi(words[2]), seen = 0;
+          char *a = calloc(64, 1), *b = calloc(64, 1), own[7] = "abcdef";
+          switch (atoi(words[1])) {
+          case 0:
+        #pragma omp target map(a[0:16], b[0:16])
+            a[15 + far] = b[15 + far] = 1; // CASE
+            return a[15] + b[15] != 2;
+          case 1:
+        #pragma omp target data map(from: a[0:16], b[0:16])
+        #pragma omp target
+            a[-far] = b[-far] = 1; // CASE
+            return a[0] + b[0] != 2;
+          case 2:;
+        #pragma omp target enter data map(to: a[0:3])
+            a[2] = 7;
+        #pragma omp target map(always, to: a[1:2]) map(b[0:9], seen)
+            seen = a[2 + far] + b[8]; // CASE
+            assert(omp_target_is_present(a, 0) && !omp_target_is_present(b, 0));
+        #pragma omp target exit data map(release: a[0:3])
+            return seen != 7 || omp_target_is_present(a, 0);
+          case 3:
+        #pragma omp parallel num_threads(2)
+        #pragma omp single
+            {
+        #pragma omp task depend(out: seen) shared(own)
+              own[0] = 'x';
+        #pragma omp target firstprivate(own) map(seen, a[0:8]) depend(in: seen) nowait
+              seen = own[5] + own[6 + far] + a[0], own[5] = 0; // CASE
+            }
+            return seen != 'f' || own[5] != 'f';
+          case 4:
+            s.data = b;
+        #pragma omp target map(s.first, s.last, a[0:8])
+            s.first[0] = s.last[4 + far] = a[0] + 1; // CASE
+            return s.last[4] != 1;
+          case 5:
+            s.data = b;
+        #pragma omp target map(s, s.data[0:5], a[0:8])
+            s.data[4 + far] = a[0] + 1; // CASE
+            return b[4] != 1 || s.data != b;
+          case 6:
+        #pragma omp target data map(a[0:8], b[0:8]) use_device_ptr(a)
+            omp_target_memcpy(a, own, 7, 1 + far, 0, 0, omp_get_initial_device()); // CASE
+        #pragma omp target
+            ;
+            return a[1] != 'a';
+          }
+          return 1;
+        }"#;
+    let sandbox = built(source, "-fopenmp -fno-plt");
+    assert_overruns_are_found(&sandbox, "simrun exec ./app", "app.c");
+}
+
+#[test]
+fn an_access_one_byte_outside_any_openacc_mapping_is_found() {
+    let source = r#"#include <openacc.h>
+        #include <stdlib.h>
+        int main(int count, char **words) {
+          int far = atoi(words[2]), seen = 0;
+          char *a = calloc(64, 1), *b = calloc(64, 1), own[7] = "abcdef";
+          switch (atoi(words[1])) {
+          case 0:
+        #pragma acc parallel copy(a[0:16], b[0:16]) num_gangs(count - 2) async(70000) wait(1, count)
+            a[15 + far] = b[15 + far] = 1; // CASE
+        #pragma acc wait
+            return a[15] + b[15] != 2;
+          case 1:
+        #pragma acc data copyout(a[0:16], b[0:16])
+        #pragma acc parallel num_gangs(1) present(a[0:16], b[0:16])
+            a[-far] = b[-far] = 1; // CASE
+            return a[0] + b[0] != 2;
+          case 2:;
+        #pragma acc enter data copyin(a[0:3], b[0:3]) async(1) wait(2, 3)
+        #pragma acc parallel num_gangs(1) present(a[0:3]) wait(1)
+            a[2 + far] = 1; // CASE
+        #pragma acc exit data copyout(a[0:3], b[0:3])
+            return a[2] != 1 || acc_is_present(b, 3);
+          case 3:
+            acc_copyin(a, 3);
+        #pragma acc parallel num_gangs(1) present(a[0:3])
+            a[2 + far] = 1; // CASE
+            acc_copyout(a, 3);
+            return a[2] != 1;
+          case 4:
+        #pragma acc parallel num_gangs(1) firstprivate(own) copy(seen)
+            seen = own[5], own[5] = 0;
+        #pragma acc parallel num_gangs(1) copyin(own) copy(seen)
+            seen += own[6 + far]; // CASE
+            return seen != 'f';
+          }
+          return 1;
+        }"#;
+    assert_overruns_are_found(&built(source, "-fopenacc"), "simrun exec ./app", "app.c");
+}
+
+#[test]
+fn a_fortran_program_that_starts_by_itself_has_its_overruns_found() {
+    let source = "program main
+        integer, allocatable :: a(:), b(:)
+        integer :: c(4), which, far
+        character(8) :: word
+        call get_command_argument(1, word); read (word, *) which
+        call get_command_argument(2, word); read (word, *) far
+        allocate(a(8), b(8), source=0)
+        if (which == 0) then
+          !$omp target map(a(3:6), b, c)
+          a(6 + far) = size(b) ! CASE
+          !$omp end target
+          if (a(6) /= 8) error stop
+        else
+          !$omp target enter data map(to: a)
+          !$omp target map(c, b)
+          c(4 + far) = size(a) ! CASE
+          !$omp end target
+          if (c(4) /= 8) error stop
+        end if
+        end";
+    let sandbox = Sandbox::new();
+    sandbox.write("app.f90", source);
+    sandbox.run("env SIMRUN_FC=gfortran simrun fc --gpu -g app.f90 -o app").success();
+    assert_overruns_are_found(&sandbox, "./app", "app.f90");
+    assert_overruns_are_found(&sandbox, "simrun exec ./app", "app.f90");
+}
+
+#[test]
+fn a_finding_has_the_size_and_construct_of_its_mapping_and_the_name_of_a_static_variable() {
+    let source = "int table[5], other[8];
+        int main(int count, char **words) {
+        #pragma omp target data map(table, other)
+        #pragma omp target
+          other[0] = table[count + 4];
+        }";
+    let sandbox = built(source, "-fopenmp");
+    sandbox
+        .run("simrun exec --report r.json ./app")
+        .assert_fails(66, "`table` is mapped here: 20 bytes");
+    let variable = sandbox.report("r.json").findings.remove(0).variable.unwrap();
+    assert_eq!(variable.mapped_at.map(|it| it.line), Some(3));
+}
+
+#[test]
+fn the_gaps_between_mappings_take_up_none_of_the_gpus_memory() {
+    let source = "#include <stdlib.h>
+        int main(int count, char **words) {
+          long n = atol(words[1]) << 20;
+          char *a = malloc(n), *b = malloc(n), *c = malloc(n);
+        #pragma omp target data map(alloc: a[0:n], b[0:n])
+        #pragma omp target map(alloc: a[0:n], b[0:n], c[0:n])
+          c[count > 2 ? n : 0] = 1;
+        }";
+    let sandbox = built(source, "-fopenmp");
+    sandbox.write("s.toml", "[[device]]\nmemory = '64 MiB'");
+    let run = |words| sandbox.run(&format!("simrun exec --scenario s.toml ./app {words}"));
+    run("18").success();
+    run("18 past").assert_fails(66, "error[out-of-bounds]");
+    run("22").assert_fails(1, "device memory allocation fail");
+}
+
+#[test]
+fn whole_words_may_be_used_for_strings_and_for_atomics_on_bytes() {
+    let source = r#"#include <string.h>
+        int main(void) {
+          char text[5] = "abcd", counts[3] = {0}, copy[5];
+          int length;
+        #pragma omp target map(to: text) map(from: length, copy)
+          length = strlen(strcpy(copy, text)) + strcmp(copy, text) + !!strchr(text, 'z');
+        #pragma omp target teams distribute parallel for map(counts)
+          for (int i = 0; i < 9; i++)
+        #pragma omp atomic
+            counts[i % 3]++;
+          return length != 4 || counts[2] != 3;
+        }"#;
+    let sandbox = built(source, "-fopenmp -foffload-options=-latomic");
+    sandbox.run("simrun exec ./app").success();
+    sandbox.run("env SIMRUN_CHECK=1 simrun exec ./app").success();
 }
 
 #[test]
@@ -85,6 +311,7 @@ fn each_kind_of_mistake_is_found_at_its_line() {
         "freed_twice",
         "misaligned_double",
         "other_device",
+        "section_too_short",
         "used_after_unmap",
         "write_before_section",
     ] {

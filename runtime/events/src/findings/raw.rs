@@ -86,6 +86,10 @@ pub struct RawFinding {
     pub allocation: Option<Range<usize>>,
     /// What that allocation holds.
     pub variable: Option<Variable>,
+    /// The call that mapped it, if its construct is known in no other way.
+    pub mapped_by: Vec<Frame>,
+    /// Where its data starts on the host, if that is in an executable or a library and no name is known.
+    pub host_data: Option<Frame>,
     /// The construct's items that are, or that hold, a pointer to the address.
     pub pointer_holders: Vec<String>,
     /// The other party, in a race.

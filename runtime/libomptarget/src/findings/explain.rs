@@ -67,9 +67,15 @@ pub(super) fn wait_until_at_rest() {
 
 /// Reports a raw finding, unless it is a repeat. Says whether it is a finding, rather than suppressed.
 pub(crate) fn report(mut raw: RawFinding) -> bool {
-    let RawFinding { stack, callers, other, .. } = &mut raw;
+    let RawFinding { stack, callers, other, mapped_by, host_data, .. } = &mut raw;
     let others = other.iter_mut().flat_map(|other| &mut other.stack);
-    stack.iter_mut().chain(callers).chain(others).for_each(locate);
+    stack
+        .iter_mut()
+        .chain(callers)
+        .chain(others)
+        .chain(mapped_by)
+        .chain(host_data)
+        .for_each(locate);
 
     let mut seen = lock(&SEEN);
     if let (Kind::OutOfBounds, Some(allocation)) = (raw.kind, &raw.allocation) {

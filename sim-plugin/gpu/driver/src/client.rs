@@ -5,6 +5,7 @@
 //! counting, loads Simrun's runtime only to report through it, and refuses the settings that need more.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use simrun_events::findings::{CHECK_SYMBOL, RawFinding, Stack, UNTESTED_STATUS};
 use simrun_events::tally::{self, Count};
@@ -96,12 +97,31 @@ impl Client {
     pub fn refuse_regions_without_code(&self) {
         let objects = self.is_libgomp.then(libgomp::objects_with_regions).unwrap_or_default();
         if let Some((object, _)) = objects.iter().find(|(_, it)| !it.has_device_code) {
-            stop_untested(format_args!(
-                "{} has regions from GCC but no code for a GPU, so the host would run them: \
-                 compile and link it with -foffload=nvptx-none",
-                object.path().display()
-            ));
+            refuse_region_without_code(&object.path());
         }
+    }
+
+    /// Stops a supervised program with regions whose libgomp has no device, and so would use the host.
+    /// A run that asks for no GPUs is left to the supervisor, since its program may be meant to fail.
+    pub fn refuse_libgomp_without_devices(&self, gpus: usize) {
+        let policy = std::env::var("OMP_TARGET_OFFLOAD").unwrap_or_default();
+        if policy.trim().eq_ignore_ascii_case("disabled")
+            || std::env::var_os(tally::VARIABLE).is_none()
+            || self.is_libgomp && gpus == 0
+        {
+            return;
+        }
+        let advice = match (self.is_libgomp, libgomp::has_nvptx_plugin()) {
+            (true, _) => {
+                "libgomp has declined it, as it does for a `requires` clause that it lacks"
+            }
+            (_, true) => "leave `sim-gpu` among the plugins",
+            _ => "install libgomp's nvptx plugin, which Debian calls libgomp-plugin-nvptx1",
+        };
+        stop_untested(format_args!(
+            "{} has regions from GCC, and can run none on the virtual GPU: {advice}",
+            simrun_sys::process::executable().display()
+        ));
     }
 
     /// Reports the mistake that makes a call fail.
@@ -113,10 +133,11 @@ impl Client {
     }
 
     /// Reports any mistake. The program ends only after one that makes a call fail.
-    pub fn send(&self, mut raw: RawFinding, gpu: usize, is_in_call: bool) {
+    pub fn send(&self, raw: RawFinding, gpu: usize, is_in_call: bool) {
         if self.is_attached && is_in_call {
             return raw.send_or_print(self.reporter, Urgency::OnReturn);
         }
+        let mut raw = crate::memory::with_mapping(raw);
         if raw.callers.is_empty() {
             raw.callers = Stack::of_caller();
         }
@@ -124,6 +145,15 @@ impl Client {
         let urgency = if raw.fails_operation { Urgency::Fatal } else { Urgency::Now };
         raw.send_or_print(self.reporter, urgency);
     }
+}
+
+/// Ends the program because libgomp has no kernel for some region of an executable or library.
+pub fn refuse_region_without_code(object: &Path) -> ! {
+    stop_untested(format_args!(
+        "{} has regions from GCC but no code for a GPU, so the host would run them: \
+         compile and link all its files with -foffload=nvptx-none",
+        object.display()
+    ))
 }
 
 /// Ends the program because the virtual GPU cannot test it, which is no fault of the program's.

@@ -251,7 +251,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         report_crash(REPORTER.get().copied(), record_stack, move || {
             let place = MEMORY.locate(address);
             let raw = address::host_access(kind, address, kind_of(address, &place, None));
-            RawFinding { variable: variable_at(&place), ..raw }
+            crate::memory::with_mapping(RawFinding { variable: variable_at(&place), ..raw })
         });
     }
     // SAFETY: these are what the system has passed.

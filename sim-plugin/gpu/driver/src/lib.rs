@@ -10,6 +10,7 @@
 //! | `api` | The exported functions, which turn pointers into values |
 //! | `driver` | The one state, its lock, and the checks that every call passes |
 //! | `client` | Whose runtime is calling, and what the verdict on its run needs |
+//! | `libgomp` | The calls of GCC's programs to libgomp, which say what each construct maps |
 //! | `device` | The GPUs and their contexts |
 //! | `memory` | Allocations, copies and fills |
 //! | `stream` | Queued work, events, and when the work runs |
@@ -26,6 +27,7 @@ pub mod cuda;
 mod device;
 mod driver;
 mod findings;
+mod libgomp;
 mod memory;
 mod module;
 mod probe;

@@ -1,8 +1,11 @@
 //! Allocations, page-locked memory, copies and fills.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::Mutex;
 
-use simrun_events::findings::{AddressKind, Kind, RawFinding, address};
+use simrun_events::findings::{AddressKind, Kind, RawFinding, Stack, Variable, address};
 use simrun_gpu_engine::{Extent, Place, Usage, View};
 use simrun_plugin_api::{Allocation, MemoryKind};
 use simrun_sys::lock;
@@ -24,6 +27,35 @@ pub struct Region {
     pub context: Handle,
     gpu: usize,
     len: usize,
+    /// How much of its GPU's memory it takes up.
+    used_bytes: usize,
+    /// The starts of the allocations that have taken its place, if it is a block of libgomp's.
+    parts: Vec<usize>,
+}
+
+/// One mapping in a block of libgomp's.
+pub struct Part {
+    pub device: Range<usize>,
+    /// The address of its data on the host. The table of a kernel's arguments has none.
+    pub host: Option<usize>,
+    /// An address in the program's call that mapped it.
+    pub site: usize,
+}
+
+/// The live parts, by their starts. They are apart from the state, since the signal handler needs them.
+static PARTS: Mutex<BTreeMap<usize, Part>> = Mutex::new(BTreeMap::new());
+
+/// Says in a finding which of libgomp's mappings it concerns, if it concerns one.
+pub fn with_mapping(mut raw: RawFinding) -> RawFinding {
+    let parts = lock(&PARTS);
+    let part = raw.allocation.as_ref().and_then(|allocation| parts.get(&allocation.start));
+    if let Some(&Part { ref device, host: Some(host), site }) = part {
+        raw.variable = Some(Variable { name: None, bytes: device.len(), mapped_at: None });
+        drop(parts);
+        raw.mapped_by = Stack::of_instruction(site);
+        raw.host_data = Stack::of_instruction(host).pop();
+    }
+    raw
 }
 
 /// One end of a copy, which has been checked.
@@ -56,7 +88,17 @@ impl State {
         self.used_bytes.get(&gpu).copied().unwrap_or(0)
     }
 
+    /// The bytes that are left on a GPU, if there is one with this number.
+    pub(crate) fn free_memory(&self, gpu: usize) -> Option<usize> {
+        Some(self.gpus.get(gpu)?.memory - self.used_memory(gpu))
+    }
+
     pub(crate) fn allocate(&mut self, request: Allocation) -> Outcome<usize> {
+        self.allocate_as(request, false)
+    }
+
+    /// A block of libgomp's takes up no memory until it is [split](Self::split).
+    pub(crate) fn allocate_as(&mut self, request: Allocation, is_block: bool) -> Outcome<usize> {
         let Allocation { kind, size: len, align, offset } = request;
         let context = self.current()?;
         self.require(len > 0, INVALID_VALUE, "the size is zero")?;
@@ -67,10 +109,27 @@ impl State {
         };
         let allocate =
             || MEMORY.allocate_at(is_on_gpu.then_some(gpu as u32), len, align, offset).ok();
-        let start = (len <= room).then(allocate).flatten().ok_or(OUT_OF_MEMORY)?;
-        *self.used_bytes.entry(gpu).or_default() += if is_on_gpu { len } else { 0 };
-        self.regions.insert(start, Region { kind: Some(kind), context, gpu, len });
+        let start = (len <= room || is_block).then(allocate).flatten().ok_or(OUT_OF_MEMORY)?;
+        let used_bytes = if is_on_gpu && !is_block { len } else { 0 };
+        *self.used_bytes.entry(gpu).or_default() += used_bytes;
+        let region = Region { kind: Some(kind), context, gpu, len, used_bytes, parts: Vec::new() };
+        self.regions.insert(start, region);
         Ok(start)
+    }
+
+    /// Leaves only some parts of a block in use, each as an allocation of its own.
+    pub(crate) fn split(&mut self, block: usize, parts: Vec<Part>) {
+        // Another thread may have unmapped it already.
+        let Some(region) = self.regions.get_mut(&block).filter(|_| !parts.is_empty()) else {
+            return;
+        };
+        MEMORY.split(block, parts.iter().map(|it| it.device.clone()));
+        let used = self.used_bytes.entry(region.gpu).or_default();
+        let bytes: usize = parts.iter().map(|it| it.device.len()).sum();
+        region.used_bytes = bytes.min(self.gpus[region.gpu].memory - *used);
+        *used += region.used_bytes;
+        region.parts = parts.iter().map(|it| it.device.start).collect();
+        lock(&PARTS).extend(parts.into_iter().map(|it| (it.device.start, it)));
     }
 
     /// # Safety
@@ -87,7 +146,8 @@ impl State {
         // SAFETY: the caller's promise, and it overlaps nothing that the driver has.
         unsafe { MEMORY.register_host(start..start + len) };
         let gpu = self.contexts[&context].gpu;
-        self.regions.insert(start, Region { kind: None, context, gpu, len });
+        let region = Region { kind: None, context, gpu, len, used_bytes: 0, parts: Vec::new() };
+        self.regions.insert(start, region);
         Ok(())
     }
 
@@ -114,11 +174,14 @@ impl State {
     }
 
     fn remove_region(&mut self, start: usize) {
+        let Some(Region { gpu, used_bytes, parts, .. }) = self.regions.remove(&start) else {
+            return;
+        };
+        *self.used_bytes.entry(gpu).or_default() -= used_bytes;
         MEMORY.free(start);
-        if let Some(Region { kind: Some(MemoryKind::Device), gpu, len, .. }) =
-            self.regions.remove(&start)
-        {
-            *self.used_bytes.entry(gpu).or_default() -= len;
+        for part in parts {
+            MEMORY.free(part);
+            lock(&PARTS).remove(&part);
         }
     }
 
@@ -127,11 +190,15 @@ impl State {
         last.is_some_and(|(start, region)| start + region.len > at)
     }
 
-    /// The allocation or variable that holds an address.
-    pub(crate) fn extent_at(&mut self, at: usize) -> Outcome<Extent> {
+    /// The addresses of the allocation or variable that holds an address.
+    pub(crate) fn address_range(&mut self, at: usize) -> Outcome<Range<usize>> {
         let gpu = self.current_context()?.gpu;
+        // libgomp would refuse a copy that runs past the end, and the driver would never see it.
+        let end = |end| if self.client.is_libgomp { isize::MAX as usize } else { end };
         match MEMORY.locate(at) {
-            Place::Live(extent) if extent.holds(at, 1) => return Ok(extent),
+            // The start of a block that has been split lies in no allocation any more.
+            _ if self.regions.contains_key(&at) => return Ok(at..end(at + self.regions[&at].len)),
+            Place::Live(it) if it.holds(at, 1) => return Ok(it.start..end(it.start + it.size)),
             // libgomp asks before each copy and free, and gives up on this answer.
             _ if self.client.is_libgomp => {
                 let place = classify(at, Some(gpu));

@@ -10,7 +10,7 @@ use crate::symbols::Symbols;
 use crate::{advice, gpu, race};
 
 /// A path with one of these in it is a header or a library of the system's or of the compiler's.
-const SYSTEM_SOURCES: [&str; 8] = [
+const SYSTEM_SOURCES: [&str; 9] = [
     "/libgomp/",
     "/usr/include/",
     "/include/c++/",
@@ -18,6 +18,7 @@ const SYSTEM_SOURCES: [&str; 8] = [
     "/lib/gcc/",
     "/newlib/",
     "/libgcc/",
+    "/libatomic/",
     "/libgfortran/",
 ];
 
@@ -59,7 +60,10 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         .or_else(|| located(&raw.other.as_ref()?.construct));
     let mut variable = raw.variable.clone().and_then(gpu::in_terms_of_source);
     if let Some(variable) = &mut variable {
-        variable.mapped_at = located(&variable.mapped_at);
+        let mapped_by = innermost_place(&symbols.stack(&raw.mapped_by)).map(|(place, _)| place);
+        variable.mapped_at = located(&variable.mapped_at).or(mapped_by);
+        let symbol = || symbols.variable_at(raw.host_data.as_ref()?, variable.bytes);
+        variable.name = variable.name.take().or_else(symbol);
     }
     let mut finding = Finding {
         kind: raw.kind,

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use addr2line::gimli::{Dwarf, EndianSlice, LittleEndian};
 use goblin::elf::section_header::SHF_COMPRESSED;
+use goblin::elf::sym::{STT_OBJECT, Sym};
 use goblin::elf::{Elf, header};
 use simrun_events::findings::{Frame, SourceFrame};
 
@@ -45,6 +46,19 @@ impl Symbols {
         let mut stack: Vec<_> = frames.iter().filter(is_users).flat_map(|it| self.at(it)).collect();
         stack.retain(|frame| frame.function.as_deref() != Some("_start"));
         stack
+    }
+
+    /// The name of the static variable that consists of just these bytes of an object.
+    pub fn variable_at(&mut self, data: &Frame, bytes: usize) -> Option<String> {
+        let object =
+            self.0.entry((data.object.clone(), false)).or_insert_with(|| Object::read(data));
+        let (elf, start) = (&object.as_ref()?.elf, data.offset as u64);
+        let is_exact =
+            |it: &Sym| (it.st_type(), it.st_value, it.st_size) == (STT_OBJECT, start, bytes as u64);
+        let name = elf.strtab.get_at(elf.syms.iter().find(is_exact)?.st_name)?;
+        // GCC numbers a function's static variables after a dot, and gfortran puts a module's name first.
+        let name = name.split('.').next()?.rsplit("_MOD_").next()?;
+        Some(addr2line::demangle_auto(name.into(), None).into())
     }
 
     /// The offsets of the other calls into the PLT, where the hooks are, that lie near a frame's call.

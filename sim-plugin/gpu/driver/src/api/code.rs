@@ -256,6 +256,7 @@ api! {
         driver, handle: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32,
         shared_bytes: u32, stream: Handle, pointers: *const *const u8, extra: *const usize
     ) {
+        crate::libgomp::before_launch(driver);
         driver.in_context_of(stream, |driver| {
             // SAFETY: the caller gives the kernel's parameters in one of the two ways.
             let parameters = unsafe { parameters(&driver.function(handle)?.kernel, pointers, extra) };

@@ -72,7 +72,8 @@ api! {
     }
 
     fn cuMemAlloc_v2(driver, out: Out<usize>, len: usize) {
-        out.set(driver.allocate(request(MemoryKind::Device, len))?)?
+        let allocate = |is_block| driver.allocate_as(request(MemoryKind::Device, len), is_block);
+        out.set(crate::libgomp::allocate_block(len, allocate)?)?
     }
 
     fn cuMemAllocAsync(driver, out: Out<usize>, len: usize, stream: Handle) {
@@ -110,9 +111,9 @@ api! {
     }
 
     fn cuMemGetAddressRange_v2(driver, start: Out<usize>, size: Out<usize>, at: usize) {
-        let extent = driver.extent_at(at)?;
-        start.offer(extent.start);
-        size.offer(extent.size)
+        let range = driver.address_range(at)?;
+        start.offer(range.start);
+        size.offer(range.len())
     }
 
     fn cuMemHostRegister_v2(driver, at: usize, len: usize, flags: u32) {
