@@ -20,7 +20,7 @@ fn run(sandbox: &Sandbox, prefix: &str) -> [Ran; 2] {
 
 fn assert_prints(sandbox: &Sandbox, prefix: &str, expected: &str) {
     for ran in run(sandbox, prefix) {
-        assert_eq!((ran.status, &*ran.stdout, &*ran.stderr), (Some(0), expected, ""), "{prefix}");
+        assert_eq!(ran.success(), expected, "{prefix}");
     }
 }
 
