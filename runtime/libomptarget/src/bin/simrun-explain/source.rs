@@ -102,9 +102,13 @@ fn bracketed_len<'a>(tokens: impl Iterator<Item = &'a str>) -> usize {
 }
 
 impl Source {
+    /// There is none for Fortran's fixed form, whose comments and continuation lines would be misread.
     pub fn read(path: &str) -> Option<Self> {
         let extension = Path::new(path).extension().unwrap_or_default().to_ascii_lowercase();
-        let is_fortran = extension.to_string_lossy().starts_with('f');
+        let is_fortran = match extension.to_str()? {
+            "f" | "for" | "ftn" | "fpp" | "f77" => return None,
+            other => other.starts_with('f'),
+        };
         Some(Self::new(&String::from_utf8_lossy(&std::fs::read(path).ok()?), is_fortran))
     }
 
@@ -206,6 +210,7 @@ impl Source {
             _ if token.directive.is_some() && (!self.is_fortran || token.is_loop_directive()) => {
                 self.end_of(at + 1)
             }
+            _ if token.has(&["atomic"]) => self.end_of_expression(at),
             _ if self.is_fortran => self.end_of_fortran_block(at),
             "{" => self.skip(at),
             "do" => self.end_of(self.end_of(at + 1)),

@@ -33,6 +33,11 @@ impl Use<'_> {
         !matches!(self.kind, UseKind::Declaration | UseKind::Other)
     }
 
+    pub fn is_update(&self) -> bool {
+        matches!(self.kind, UseKind::Update(_))
+    }
+
+    /// Whether it is of the variable itself, and not of an element, a member or what it points to.
     pub fn is_whole(&self) -> bool {
         self.target.len() == 1
     }
