@@ -6,7 +6,7 @@ use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace};
 
 use simrun_image::{KERNEL_PREFIX, KernelName};
 
-use crate::symbols::Symbols;
+use crate::symbols::{Symbols, demangle};
 use crate::{advice, gpu, race};
 
 /// A path with one of these in it is a header or a library of the system's or of the compiler's.
@@ -129,7 +129,7 @@ fn kernel_name(function: &str) -> Option<String> {
 /// "the target region in `main` at line 12", for the symbol of that kernel.
 pub fn describe_kernel(symbol: &str) -> Option<String> {
     let KernelName { function, line, .. } = KernelName::parse(symbol)?;
-    let function = addr2line::demangle_auto(function.into(), None);
+    let function = demangle(function);
     Some(format!("the target region in `{function}` at line {line}"))
 }
 
@@ -139,8 +139,7 @@ fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
         let name = frame.function.as_deref().unwrap_or_default();
         let region = kernel_name(name).and_then(|kernel| describe_kernel(&kernel));
         let outlined = OUTLINED.iter().find_map(|mark| name.split_once(mark));
-        let outlined = outlined
-            .map(|(function, _)| addr2line::demangle_auto(function.into(), None).into_owned());
+        let outlined = outlined.map(|(function, _)| demangle(function));
         let better = region.or(outlined).filter(|name| !name.is_empty());
         frame.is_outlined = better.is_some();
         frame.function = better.or(frame.function);

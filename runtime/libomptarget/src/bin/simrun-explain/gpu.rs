@@ -3,6 +3,7 @@
 use simrun_events::findings::{SourceFrame, SourcePlace, Variable};
 
 use crate::finding::locate;
+use crate::symbols::demangle;
 
 /// What follows a function's name in the name of a region that GCC has outlined from it for NVIDIA.
 pub const GCC_OUTLINED: &str = "$_omp_fn$";
@@ -26,9 +27,8 @@ pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame
     };
     let whole_path = |file| locate(&SourcePlace { file, line: 0 }, callers.iter()).file;
     let readable = |frame: &SourceFrame| SourceFrame {
-        function: (frame.function.as_ref()).map(|name| {
-            addr2line::demangle_auto(name.trim_end_matches(OPTIMISED_COPY).into(), None).into()
-        }),
+        function: (frame.function.as_ref())
+            .map(|name| demangle(name.trim_end_matches(OPTIMISED_COPY))),
         file: frame.file.clone().map(whole_path),
         ..frame.clone()
     };
@@ -49,7 +49,7 @@ pub fn in_terms_of_source(variable: Variable) -> Option<Variable> {
     let Some(symbol) = variable.name.as_deref().filter(|_| variable.mapped_at.is_none()) else {
         return Some(variable);
     };
-    let name = addr2line::demangle_auto(symbol.into(), None);
+    let name = demangle(symbol);
     // gfortran and flang put the module's name before that of its variable.
     let in_module =
         name.rsplit_once("_MOD_").or(name.strip_prefix("_Q").and_then(|it| it.rsplit_once('E')));

@@ -25,6 +25,14 @@ const MACHINERY: [&str; 9] = [
 /// How far to look back for a line, from an instruction that the optimiser has left without one.
 const LOOK_BACK: u64 = 64;
 
+/// A symbol's name as the source has it. The demangler alone would take a C name like `f` for a type.
+pub fn demangle(symbol: &str) -> String {
+    match symbol.starts_with('_') {
+        true => addr2line::demangle_auto(symbol.into(), None).into(),
+        false => symbol.into(),
+    }
+}
+
 struct Object {
     bytes: &'static [u8],
     elf: Elf<'static>,
@@ -58,7 +66,7 @@ impl Symbols {
         let name = elf.strtab.get_at(elf.syms.iter().find(is_exact)?.st_name)?;
         // GCC numbers a function's static variables after a dot, and gfortran puts a module's name first.
         let name = name.split('.').next()?.rsplit("_MOD_").next()?;
-        Some(addr2line::demangle_auto(name.into(), None).into())
+        Some(demangle(name))
     }
 
     /// The offsets of the other calls into the PLT, where the hooks are, that lie near a frame's call.
@@ -106,7 +114,7 @@ impl Symbols {
             .find(|frames| frames.first().is_some_and(|frame| frame.line.is_some()));
         let mut frames = with_line.unwrap_or_else(|| vec![bare]);
         if let (Some(outermost), Some((_, name))) = (frames.last_mut(), symbol) {
-            outermost.function = Some(addr2line::demangle_auto(name.into(), None).into());
+            outermost.function = Some(demangle(name));
         }
         frames
     }
