@@ -96,7 +96,7 @@ impl fmt::Display for Obstacle {
             Self::DeviceFailed => "a virtual device failed, so the program was not tested",
             Self::RecordsLost => "the run's events or findings could not all be written; is the disk or the temporary folder full?",
             Self::NeverLoaded => "OMP_TARGET_OFFLOAD is mandatory, but no process loaded the offload runtime: build the program with `simrun cc`, or with -fopenmp-targets",
-            Self::GccRanOnHost => "the program has regions from GCC, and ran none on the virtual GPU: build it with -foffload=nvptx-none, install libgomp's nvptx plugin, and leave `sim-gpu` among the plugins",
+            Self::GccRanOnHost => "the program has regions from GCC, and ran none on the virtual GPU: check its device numbers and `if` clauses; it also needs -foffload=nvptx-none, libgomp's nvptx plugin, and `sim-gpu` among the plugins",
             Self::Unchecked => "--check was given, but the program's kernels ran unchecked, on another device than the virtual GPU: build it with `simrun cc --gpu` or for NVIDIA's GPUs, and give --plugin sim-gpu if it has code for other devices too",
         })
     }

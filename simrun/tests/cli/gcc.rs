@@ -229,18 +229,50 @@ fn a_fortran_program_that_starts_by_itself_has_its_overruns_found() {
 
 #[test]
 fn a_finding_has_the_size_and_construct_of_its_mapping_and_the_name_of_a_static_variable() {
-    let source = "int table[5], other[8];
+    let source = "int g[5], other[8];
         int main(int count, char **words) {
-        #pragma omp target data map(table, other)
+        #pragma omp target data map(g, other)
         #pragma omp target
-          other[0] = table[count + 4];
+          other[0] = g[count + 4];
         }";
     let sandbox = built(source, "-fopenmp");
     sandbox
         .run("simrun exec --report r.json ./app")
-        .assert_fails(66, "`table` is mapped here: 20 bytes");
+        .assert_fails(66, "`g` is mapped here: 20 bytes");
     let variable = sandbox.report("r.json").findings.remove(0).variable.unwrap();
     assert_eq!(variable.mapped_at.map(|it| it.line), Some(3));
+}
+
+#[test]
+fn threads_can_share_a_mapping_while_they_map_and_launch() {
+    let source = "int shared[1000] = {[999] = 5};
+        int main(void) {
+          int wrong = 0;
+        #pragma omp parallel for num_threads(4) reduction(+ : wrong)
+          for (int round = 0; round < 200; round++) {
+            int seen = 0;
+        #pragma omp target data map(to: shared) map(seen)
+        #pragma omp target map(to: shared) map(seen)
+            seen = shared[999];
+            wrong += seen != 5;
+          }
+          return wrong;
+        }";
+    built(source, "-fopenmp").run("timeout 120 simrun exec ./app").success();
+}
+
+#[test]
+fn an_unmapped_pointer_and_a_wrong_device_number_are_explained() {
+    let source = "int main(int count, char **words) {
+          char *text = words[0];
+        #pragma omp target device(9)
+          ;
+        #pragma omp target
+          text[1] = 0;
+        }";
+    let ran = built(source, "-fopenmp").run("simrun exec ./app");
+    ran.assert_fails(66, "warning: there is no device 9");
+    ran.assert_fails(66, "null for a pointer to data that is not mapped");
 }
 
 #[test]

@@ -7,7 +7,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use simrun_events::findings::{CHECK_SYMBOL, RawFinding, Stack, UNTESTED_STATUS};
+use simrun_events::findings::{CHECK_SYMBOL, Kind, RawFinding, Stack, UNTESTED_STATUS};
 use simrun_events::tally::{self, Count};
 use simrun_plugin_api::{Reporter, Urgency};
 use simrun_scenario::config::{Config, DeviceConfig};
@@ -138,6 +138,12 @@ impl Client {
             return raw.send_or_print(self.reporter, Urgency::OnReturn);
         }
         let mut raw = crate::memory::with_mapping(raw);
+        let is_null = raw.address.is_some_and(|address| address < simrun_sys::PAGE);
+        if self.is_libgomp && is_null && raw.kind == Kind::DeviceFault {
+            let help = "GCC gives a region null for a pointer to data that is not mapped: \
+                        if that is the case, map the data, as in `map(p[0:n])`";
+            raw.help.get_or_insert_with(|| help.into());
+        }
         if raw.callers.is_empty() {
             raw.callers = Stack::of_caller();
         }

@@ -49,6 +49,8 @@ impl Role {
 /// Some host data that libgomp keeps in one piece on the device.
 pub struct Piece {
     pub host: Range<usize>,
+    /// The number of the item that it starts with.
+    pub item: usize,
     pub is_firstprivate: bool,
 }
 
@@ -117,14 +119,19 @@ impl Items {
 
     /// All that libgomp may put on the device, in the order in which it does so.
     pub fn pieces(&self) -> Vec<Piece> {
-        let (mut pieces, mut index) = (Vec::new(), 0);
+        let (mut pieces, mut index) = (Vec::<Piece>::new(), 0);
         while index < self.count() {
             let role = self.role(index);
             let last = if role == Role::Struct { index + self.sizes[index] } else { index };
             let first = if last > index { index + 1 } else { index };
             if self.hosts[index] != 0 && !matches!(role, Role::Nothing | Role::Attach) {
                 let host = self.bytes(first).start..self.bytes(last).end;
-                pieces.push(Piece { host, is_firstprivate: role == Role::Firstprivate });
+                // A pointer inside an array's descriptor has no place of its own.
+                let is_holder = |it: &Piece| it.host.contains(&host.start) && !it.is_firstprivate;
+                if role != Role::Pointer || !pieces.iter().any(is_holder) {
+                    let is_firstprivate = role == Role::Firstprivate;
+                    pieces.push(Piece { host, item: first, is_firstprivate });
+                }
             }
             index = last + 1;
         }

@@ -17,7 +17,7 @@ use simrun_gpu_engine::Extent;
 use super::items::{Items, Piece};
 use super::{Libgomp, Target};
 use crate::cuda::Outcome;
-use crate::driver::Driver;
+use crate::driver::{Driver, MEMORY};
 use crate::memory::Part;
 
 thread_local! {
@@ -94,21 +94,33 @@ impl Layout {
 
     fn split_blocks(&self) {
         let blocks = self.blocks.take();
-        if blocks.is_empty() {
-            return;
-        }
+        let Some(first) = blocks.first() else { return };
         let pieces = self.items.pieces();
-        let locate = |it: &Piece| match it.is_firstprivate {
-            true => None,
-            false => self.libgomp.device_address(self.target, it.host.start),
+        let locate = |it: &Piece| {
+            // During an OpenMP launch the plugin holds a lock that libgomp takes after its own, so
+            // asking libgomp could deadlock. The table has the answer then.
+            if self.table_bytes > 0 {
+                let entry = self.first_slot(first) + it.item * size_of::<usize>();
+                let view = MEMORY.view(entry, size_of::<usize>())?;
+                // SAFETY: the view keeps these bytes alive, and no kernel has been given them yet.
+                return Some(unsafe { view.as_ptr().cast::<usize>().read_unaligned() });
+            }
+            let ask = || self.libgomp.device_address(self.target, it.host.start);
+            (!it.is_firstprivate).then(ask).flatten()
         };
         let addresses: Vec<_> = pieces.iter().map(locate).collect();
-        for block in blocks {
-            match self.parts_of(&block, &pieces, &addresses) {
+        for block in &blocks {
+            match self.parts_of(block, &pieces, &addresses) {
                 Some(parts) => Driver::lock().split(block.start, parts),
                 None => warn_of_packing(),
             }
         }
+    }
+
+    fn first_slot(&self, block: &Range<usize>) -> usize {
+        // A block that has only the table has no item to raise its alignment.
+        let has_slots = block.len() >= self.slot_bytes - 1;
+        block.start.next_multiple_of(if has_slots { self.slot_bytes } else { 1 })
     }
 
     /// The mappings in a block, unless some piece is not where it would be expected.
@@ -118,9 +130,7 @@ impl Layout {
         pieces: &[Piece],
         addresses: &[Option<usize>],
     ) -> Option<Vec<Part>> {
-        // A block that has only the table has no item to raise its alignment.
-        let has_slots = block.len() >= self.slot_bytes - 1;
-        let start = block.start.next_multiple_of(if has_slots { self.slot_bytes } else { 1 });
+        let start = self.first_slot(block);
         let table = Part { device: start..start + self.table_bytes, host: None, site: self.site };
         let mut parts = Vec::from_iter((self.table_bytes > 0).then_some(table));
         for (piece, address) in pieces.iter().zip(addresses) {

@@ -9,7 +9,7 @@ mod layout;
 
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use simrun_sys::loaded::{self, Handle};
 
@@ -264,7 +264,15 @@ impl Libgomp {
             DEFAULT_DEVICE => (self.default_device)(),
             device => device,
         };
-        if !(0..self.virtual_devices()?).contains(&device) {
+        let count = self.virtual_devices()?;
+        if !(0..count).contains(&device) {
+            static WARNING: Once = Once::new();
+            if device > count {
+                let warning = format!(
+                    "there is no device {device}, so libgomp uses the host: the device count is {count}"
+                );
+                WARNING.call_once(|| simrun_sys::print("warning", warning));
+            }
             return None;
         }
         // libgomp keeps the regions that it has kernels for in its table of mappings.
