@@ -1,6 +1,7 @@
 //! Runs the same binaries on Simrun's runtime and on LLVM's, and prints the ratios as Markdown.
 
 mod footprint;
+mod kernels;
 mod runtimes;
 mod scaling;
 mod speed;
@@ -35,11 +36,16 @@ enum Table {
     Program,
     /// The cost of each item at two sizes
     Scaling,
+    /// Each workload of kernels.c, on the CPU device and on the virtual GPU
+    Kernels,
 }
 
 fn main() -> Result<()> {
     let Arguments { tables, only, rounds } = Arguments::parse();
     let bench = Bench::new(rounds)?;
+    if !matches!(tables[..], [Table::Kernels]) {
+        bench.find_peers()?;
+    }
     for table in if tables.is_empty() { Table::value_variants() } else { &tables } {
         match table {
             Table::Speed => speed::alone(&bench, "overhead", &only)?,
@@ -47,6 +53,7 @@ fn main() -> Result<()> {
             Table::Crowded => speed::crowded(&bench, &only)?,
             Table::Program => footprint::print(&bench)?,
             Table::Scaling => scaling::print(&bench)?,
+            Table::Kernels => kernels::print(&bench, &only)?,
         }
         println!();
     }

@@ -32,16 +32,20 @@ impl Bench {
         ensure!(!cfg!(debug_assertions), "a debug build says nothing about speed: add --release");
         let simrun = env::current_exe()?.with_file_name("simrun");
         ensure!(simrun.exists(), "{} is missing: run `cargo build --release`", simrun.display());
-        let folder = TempDir::new()?;
+        Ok(Self { folder: TempDir::new()?, simrun, rounds })
+    }
+
+    /// Makes LLVM's runtimes ready for use.
+    pub fn find_peers(&self) -> Result<()> {
         for (release, package) in [(19, "libomp-19-dev"), (22, "liboffload-22")] {
             let library =
                 PathBuf::from(format!("/usr/lib/llvm-{release}/lib/libomptarget.so.{release}.1"));
             ensure!(library.exists(), "{} is missing: install {package}", library.display());
-            let peer = folder.path().join(format!("llvm-{release}"));
+            let peer = self.path(&format!("llvm-{release}"));
             fs::create_dir(&peer)?;
             symlink(library, peer.join(SONAME))?;
         }
-        Ok(Self { folder, simrun, rounds })
+        Ok(())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -50,10 +54,35 @@ impl Bench {
 
     /// Builds one of the C files in `bench`, under the name of its stem.
     pub fn build(&self, name: &str, flags: &[&str]) -> Result<()> {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../bench/{name}.c"));
         let mut clang = Command::new("clang-19");
-        clang.args(["-O2", "-fopenmp", "-fopenmp-targets=x86_64-pc-linux-gnu"]).args(flags);
-        let status = clang.arg(source).arg("-o").arg(self.path(name)).status();
+        self.compile(
+            clang.args(["-fopenmp", "-fopenmp-targets=x86_64-pc-linux-gnu"]),
+            name,
+            flags,
+            name,
+        )
+    }
+
+    /// The same through `simrun cc`, under another name.
+    pub fn build_with_simrun(&self, name: &str, flags: &[&str], output: &str) -> Result<()> {
+        self.compile(
+            Command::new(&self.simrun).arg("cc").env("SIMRUN_CC", "clang-19"),
+            name,
+            flags,
+            output,
+        )
+    }
+
+    fn compile(
+        &self,
+        compiler: &mut Command,
+        name: &str,
+        flags: &[&str],
+        output: &str,
+    ) -> Result<()> {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../bench/{name}.c"));
+        let status =
+            compiler.arg("-O2").arg(source).args(flags).arg("-o").arg(self.path(output)).status();
         ensure!(status.context("cannot run clang-19")?.success(), "{name}.c does not build");
         Ok(())
     }

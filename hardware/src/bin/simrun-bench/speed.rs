@@ -11,6 +11,11 @@ const AT_ONCE: usize = 4;
 /// Builds a program, and asks it for its workloads unless some are chosen.
 fn workloads(bench: &Bench, program: &str, only: &[String]) -> Result<Vec<String>> {
     bench.build(program, &[])?;
+    workloads_of(bench, program, only)
+}
+
+/// The same for a program that has been built.
+pub fn workloads_of(bench: &Bench, program: &str, only: &[String]) -> Result<Vec<String>> {
     if !only.is_empty() {
         return Ok(only.to_vec());
     }

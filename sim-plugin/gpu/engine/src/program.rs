@@ -269,7 +269,14 @@ impl Program {
                 static_shared_bytes = static_shared_bytes.next_multiple_of(align) + size;
             }
         }
+        // Clang's environment for a kernel has its mode in the third byte.
+        const MADE_SPMD: u8 = 3;
+        let environment = self
+            .names
+            .get(&format!("{name}_kernel_environment"))
+            .and_then(|id| self.variable_of(*id));
         Some(Kernel(Arc::new(KernelInfo {
+            is_made_spmd: environment.is_some_and(|it| it.initial.get(2) == Some(&MADE_SPMD)),
             program: self.clone(),
             address: self.address_of(id),
             parameters: parameters.collect(),
@@ -305,9 +312,9 @@ impl Program {
         self.runtime_slots.get(slot).copied().unwrap_or(false)
     }
 
-    /// The slot in which GCC keeps the tops of its stacks.
-    pub(crate) fn soft_stacks_slot(&self) -> Option<usize> {
-        self.names.get("__nvptx_stacks").map(|id| shared_slot(self.address_of(*id)))
+    /// The slot of the shared variable with a name.
+    pub(crate) fn shared_slot_of(&self, name: &str) -> Option<usize> {
+        self.names.get(name).map(|id| shared_slot(self.address_of(*id)))
     }
 
     pub(crate) fn is_library(&self, module: u32) -> bool {
@@ -367,6 +374,8 @@ pub(crate) struct KernelInfo {
     /// The size of the variable in each slot of shared memory, if the kernel can reach it.
     pub(crate) shared: Vec<Option<usize>>,
     static_shared_bytes: usize,
+    /// Whether LLVM has rewritten it so that all threads run the code that one was to run.
+    pub(crate) is_made_spmd: bool,
 }
 
 impl Kernel {

@@ -30,7 +30,7 @@ use crate::fault::{AccessKind, SourceFrame, StepResult, Stop, ThreadId};
 use crate::grid::Grid;
 use crate::lanes::{LANES, Mask, Row, first_lane, lanes_of, lanes_where};
 use crate::memory::Place;
-use crate::program::shared_slot;
+use crate::program::{shared_address, shared_slot};
 use crate::warp::WarpState;
 
 /// A mistake after which a kernel can go on.
@@ -141,6 +141,9 @@ impl GridChecks {
         let (mut violations, mut causes) = (Vec::new(), FxHashMap::default());
         for (sites, (_, mut violation)) in found {
             if let Violation::Race(race) = &mut violation {
+                if grid.launch.kernel.0.is_made_spmd && race.is_guarded_update() {
+                    continue;
+                }
                 let sites = sites.map(|site| grid.program().sites.get(site));
                 race.is_update = sites.iter().flatten().any(|site| site.is_update.load(Relaxed));
                 match causes.entry(race.cause()) {
@@ -194,6 +197,19 @@ impl Race {
         (variable_at(&self.place), lines)
     }
 
+    /// Whether it has the shape that LLVM gives to `x += y` when it lets all threads run the code that
+    /// one thread should: all of them load, and only the first stores.
+    fn is_guarded_update(&self) -> bool {
+        let mut parties = [&self.later, &self.earlier];
+        parties.sort_by_key(|party| party.kind != AccessKind::Read);
+        let [read, write] = parties;
+        let line = |party: &Party| party.stack.first().map(|frame| frame.line);
+        (read.kind, write.kind, write.thread.thread)
+            == (AccessKind::Read, AccessKind::Write, [0; 3])
+            && line(read) == line(write)
+            && !self.crosses_blocks
+    }
+
     fn absorb(&mut self, other: &Self) {
         self.is_update |= other.is_update;
         self.is_one_address &= other.is_one_address && other.address == self.address;
@@ -239,10 +255,12 @@ impl Context<'_> {
         // Below that height, each thread's stack has its own copy of variables that are meant to be one.
         let is_meant_to_be_shared =
             |lane: usize| addresses.0[lane].wrapping_sub(LOCAL_WINDOW) < warp.shared_stack;
-        let lanes = lanes | warp.active & lanes_where(is_meant_to_be_shared);
+        // Whoever acquires what an atomic write releases may use its word as any other, and on another
+        // core may already have done so.
+        let lanes = (lanes | warp.active & lanes_where(is_meant_to_be_shared)) & !releasing;
         if lanes != 0 && !site.is_runtime {
             let is_uniform = uniform(addresses, lanes).is_some();
-            if let Some(conflict) = self.find_races(warp, access, lanes, releasing, is_uniform) {
+            if let Some(conflict) = self.find_races(warp, access, lanes, is_uniform) {
                 self.report_race(warp, access, &conflict)?;
             }
         }
@@ -256,7 +274,6 @@ impl Context<'_> {
         warp: &mut WarpState,
         access: &Observed<'_>,
         mut lanes: Mask,
-        releasing: Mask,
         is_uniform: bool,
     ) -> Option<Conflict> {
         let Observed { site, size, addresses, values } = *access;
@@ -289,12 +306,9 @@ impl Context<'_> {
                     let (lane, address) = (first_lane(lanes), addresses.0[first_lane(lanes)]);
                     lanes &= lanes - 1;
                     let mut record = own.in_lane(lane);
-                    // Whoever acquires what an atomic write releases may use its word as any other.
-                    let is_kept = releasing & 1 << lane == 0;
                     let is_ordered =
                         |earlier: Record| order.has_seen(format, earlier, record, site.is_lockstep);
-                    let Some(earlier) =
-                        page.add(address % PAGE, size, record, is_kept, format, is_ordered)
+                    let Some(earlier) = page.add(address % PAGE, size, record, format, is_ordered)
                     else {
                         continue;
                     };
@@ -305,7 +319,7 @@ impl Context<'_> {
                         && (addresses.0[twin], values.0[twin]) == (address, values.0[lane])
                     {
                         record = record.for_whole_warp();
-                        page.add(address % PAGE, size, record, true, format, |_| true);
+                        page.add(address % PAGE, size, record, format, |_| true);
                         continue;
                     }
                     let found = conflict.get_or_insert(Conflict {
@@ -370,6 +384,9 @@ impl Context<'_> {
         let &Conflict { lane, earlier, is_one_address, crosses_blocks } = conflict;
         let (site, address) = (access.site, access.addresses.0[lane] as usize);
         let Some(GridChecks { format, .. }) = &self.grid.checks else { return Ok(()) };
+        if self.is_in_thread_states(address) {
+            return Ok(());
+        }
         let again = |known: &mut Violation| {
             if let Violation::Race(race) = known {
                 race.is_one_address &= is_one_address && race.address == address;
@@ -397,6 +414,19 @@ impl Context<'_> {
                 may_be_atomic_read: is_doubtful(site, other) || is_doubtful(other, site),
             })
         })
+    }
+
+    /// Whether an address is in the table that LLVM's runtime allocates for a block's threads. They
+    /// race to create it, and their code is often inlined, so it is known by the pointer to it.
+    fn is_in_thread_states(&self, address: usize) -> bool {
+        let Some(slot) = self.grid.program().shared_slot_of("_ZN4ompx5state12ThreadStatesE") else {
+            return false;
+        };
+        let pointer =
+            self.shared_region(SHARED_WINDOW + shared_address(slot)).filter(|it| it.len == 8);
+        // SAFETY: the region is a variable of eight bytes.
+        let table = pointer.map(|pointer| unsafe { (pointer.bytes as *const usize).read() });
+        table.is_some_and(|table| address.wrapping_sub(table) < 8 * self.grid.threads)
     }
 
     #[cold]

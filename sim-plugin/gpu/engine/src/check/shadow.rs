@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use crossbeam::utils::CachePadded;
 use rustc_hash::FxHashMap;
 use simrun_sys::lock;
+use zerocopy::IntoBytes;
 
 use super::sites::Site;
 use crate::lanes::{LANES, lanes_of};
@@ -169,14 +170,6 @@ impl Format {
     }
 }
 
-/// Records that go up in equal steps.
-#[derive(Clone, Copy)]
-struct Run {
-    first: u64,
-    step: i32,
-    count: u32,
-}
-
 /// The shadow of one page.
 pub(super) struct Page {
     /// Each cell stands for as many bytes as the smallest access to the page had.
@@ -189,7 +182,7 @@ pub(super) struct Page {
     /// The memory that all this takes.
     bytes: usize,
     /// The planes while it is compressed.
-    runs: Option<Box<[Vec<Run>; PLANES]>>,
+    compressed: Option<Box<[u8]>>,
     /// Whether it has been used since memory last ran short.
     is_in_use: bool,
 }
@@ -201,7 +194,7 @@ impl Default for Page {
             planes: Default::default(),
             used: 0,
             bytes: size_of::<Self>(),
-            runs: None,
+            compressed: None,
             is_in_use: true,
         }
     }
@@ -245,14 +238,13 @@ impl Page {
         self.count_bytes();
     }
 
-    /// Adds an access if it `is_kept`, and returns an earlier one that it races with.
+    /// Adds an access, and returns an earlier one that it races with.
     #[inline(always)]
     pub(super) fn add(
         &mut self,
         offset: u64,
         size: u64,
         record: Record,
-        is_kept: bool,
         format: Format,
         has_seen: impl Fn(Record) -> bool,
     ) -> Option<Record> {
@@ -272,9 +264,7 @@ impl Page {
                 }
             }
             let own = kind.planes().start;
-            if !is_kept {
-                continue;
-            } else if kind == Kind::Write || !is_open(self.get(own, cell)) {
+            if kind == Kind::Write || !is_open(self.get(own, cell)) {
                 self.set(own, cell, record);
             } else {
                 let [first, second] = [self.get(own, cell), self.get(own + 1, cell)];
@@ -289,58 +279,40 @@ impl Page {
     }
 
     fn count_bytes(&mut self) {
-        let runs = self
-            .runs
-            .iter()
-            .flat_map(|runs| &**runs)
-            .map(|it| size_of_val(it) + size_of_val(&it[..]));
-        let planes = self.planes.iter().map(|plane| size_of_val(&plane[..]));
-        self.bytes = size_of::<Self>() + planes.chain(runs).sum::<usize>();
+        let planes: usize = self.planes.iter().map(|plane| size_of_val(&plane[..])).sum();
+        self.bytes = size_of::<Self>() + planes + self.compressed.as_ref().map_or(0, |it| it.len());
     }
 
-    /// Compresses the planes that get smaller by it.
+    /// Compresses the length of each plane, and the differences between its neighbouring records.
     fn compress(&mut self) {
-        let runs = self.planes.each_mut().map(|plane| {
-            let mut runs = Vec::<Run>::new();
-            for &Record(record) in &*plane {
-                let step_of = |run: &Run| i32::try_from(record.wrapping_sub(run.first) as i64).ok();
-                match runs.last_mut() {
-                    Some(run)
-                        if run.count == 1
-                            && let Some(step) = step_of(run) =>
-                    {
-                        (run.step, run.count) = (step, 2)
-                    }
-                    Some(run) if run.at(run.count) == record => run.count += 1,
-                    _ => runs.push(Run { first: record, step: 0, count: 1 }),
-                }
-            }
-            if size_of_val(&runs[..]) + size_of::<[Vec<Run>; PLANES]>() >= size_of_val(&plane[..]) {
-                return Vec::new();
-            }
-            *plane = Vec::new();
-            runs.shrink_to_fit();
-            runs
-        });
-        self.runs = runs.iter().any(|it| !it.is_empty()).then(|| Box::new(runs));
-        self.count_bytes();
+        let mut words = Vec::new();
+        for plane in &self.planes {
+            let mut last = 0;
+            words.push(plane.len() as u64);
+            words.extend(
+                plane.iter().map(|it| it.0.wrapping_sub(std::mem::replace(&mut last, it.0))),
+            );
+        }
+        let compressed = lz4_flex::compress_prepend_size(words.as_bytes());
+        if size_of::<Self>() + compressed.len() < self.bytes {
+            (self.planes, self.compressed) = (Default::default(), Some(compressed.into()));
+            self.count_bytes();
+        }
     }
 
     #[cold]
-    fn expand(&mut self) {
-        for (plane, runs) in self.planes.iter_mut().zip(*self.runs.take().unwrap_or_default()) {
-            plane.reserve_exact(runs.iter().map(|run| run.count as usize).sum());
-            plane.extend(
-                runs.iter().flat_map(|run| (0..run.count).map(|index| Record(run.at(index)))),
-            );
+    fn expand(&mut self, compressed: &[u8]) {
+        let bytes =
+            lz4_flex::decompress_size_prepended(compressed).expect("`compress` has made it");
+        let mut words = bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
+        for plane in &mut self.planes {
+            let (len, mut last) = (words.next().unwrap_or(0) as usize, 0u64);
+            plane.extend(words.by_ref().take(len).map(|difference| {
+                last = last.wrapping_add(difference);
+                Record(last)
+            }));
         }
         self.count_bytes();
-    }
-}
-
-impl Run {
-    fn at(&self, index: u32) -> u64 {
-        self.first.wrapping_add_signed(i64::from(self.step) * i64::from(index))
     }
 }
 
@@ -370,8 +342,8 @@ impl Shadow {
         let mut shard = lock(self.shard(number));
         let mut before = 0;
         let page = shard.entry(number).and_modify(|page| before = page.bytes).or_default();
-        if page.runs.is_some() {
-            page.expand();
+        if let Some(compressed) = page.compressed.take() {
+            page.expand(&compressed);
         }
         page.is_in_use = true;
         work(page);
@@ -401,7 +373,7 @@ impl Shadow {
         // The first sweep spares the pages that are in use, and the second no longer finds any so.
         for _ in 0..2 {
             sweep(&|page| {
-                if !std::mem::take(&mut page.is_in_use) && page.runs.is_none() {
+                if !std::mem::take(&mut page.is_in_use) && page.compressed.is_none() {
                     page.compress();
                 }
                 true

@@ -66,7 +66,7 @@ impl Translator<'_> {
             });
         } else if let Some(slot) = self
             .program
-            .soft_stacks_slot()
+            .shared_slot_of("__nvptx_stacks")
             .filter(|_| self.stores_shared_address() && !site.is_runtime)
         {
             let tops = SHARED_WINDOW + shared_address(slot);

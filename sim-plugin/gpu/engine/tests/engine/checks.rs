@@ -135,6 +135,17 @@ fn a_flag_may_be_reset_by_the_thread_that_has_waited_for_it() {
 }
 
 #[test]
+fn llvms_rewriting_of_one_threads_code_is_no_race() {
+    let bench = |mode: u8| {
+        let environment = format!(".global .u8 k_kernel_environment[] = {{0, 0, {mode}}};");
+        let body = ".loc 1 4 0\n ld.u32 %r1, [data]; setp.eq.u32 %p1, tid, 0; @%p1 st.u32 [data], %r1; bar.sync 0;";
+        Bench::checked(&kernel(&environment, body)).sized(1, 64)
+    };
+    bench(3).run(&[0]);
+    only_race(&bench(2), 1);
+}
+
+#[test]
 fn all_warps_may_give_a_shared_variable_its_first_value() {
     checked("st.shared.u32 [tile], 5; bar.sync 0; ld.shared.u32 %r1, [tile];")
         .sized(1, 96)

@@ -171,7 +171,7 @@ fn races(steps: &[Step]) -> BTreeSet<[Event; 2]> {
 
 /// The shadow keeps two reads of a byte, or two atomic operations. That is enough for barriers, but
 /// a flag or a few lanes can order just those two before a write that races with a third. And it
-/// does not keep an atomic write that releases, as one after a fence does.
+/// does not look at an atomic write that releases, as one after a fence does.
 fn is_beyond_the_shadow(steps: &[Step]) -> bool {
     let users = |byte: usize, wanted: (Kind, bool)| {
         let users = steps.iter().flat_map(|step| match step {
