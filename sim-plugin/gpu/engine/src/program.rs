@@ -80,6 +80,8 @@ pub struct Program {
     pub is_checked: bool,
     pub(crate) sites: Sites,
     runtime_slots: Vec<bool>,
+    /// In a program from GCC, the slot of shared memory that holds the tops of the warps' stacks.
+    pub(crate) soft_stacks: Option<usize>,
 }
 
 impl Program {
@@ -102,6 +104,7 @@ impl Program {
             is_checked: gpu.memory.is_checked(),
             sites: Sites::default(),
             runtime_slots: Vec::new(),
+            soft_stacks: None,
         };
         let code_bytes = program.functions.len() * FUNCTION_BYTES;
         program.first_function = program.allocate(Usage::Code, Some(gpu.index), code_bytes, 1)?;
@@ -111,6 +114,7 @@ impl Program {
         defined.iter().for_each(|id| program.initialise(*id));
         program.runtime_slots =
             program.shared_names.iter().map(|it| is_runtime_variable(it)).collect();
+        program.soft_stacks = program.shared_slot_of("__nvptx_stacks");
         Ok(Arc::new(program))
     }
 

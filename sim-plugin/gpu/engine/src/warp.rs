@@ -51,6 +51,8 @@ pub(crate) struct WarpState {
     pub(crate) shared_stack: u64,
     /// Whether it should let another warp run at the end of this iteration.
     gives_way: bool,
+    /// How many turns it is to leave to the other warps.
+    pub(crate) naps: u32,
     /// How many threads voted true and false at the last barrier that took a vote.
     pub(crate) votes: [u32; 2],
     /// How often it has read the time, and its count of cycles.
@@ -245,6 +247,7 @@ impl<'g> Warp<'g> {
             stack_limit: 0,
             shared_stack: 0,
             gives_way: false,
+            naps: 0,
             votes: [0; 2],
             time_reads: 0,
             cycles: 0,
@@ -304,6 +307,10 @@ impl<'g> Warp<'g> {
         loops: usize,
     ) -> Result<Pause, Box<Fault>> {
         (self.loops, self.calls) = (loops, CALLS_IN_A_TURN);
+        if self.state.naps > 0 {
+            self.state.naps -= 1;
+            return Ok(Pause::Preempted);
+        }
         let mut pause = Pause::Spinning;
         loop {
             let Some(group) = self.take_next() else {
@@ -502,7 +509,7 @@ impl<'g> Warp<'g> {
                     // Calls are counted too, or a tree of them could keep the turn for ever.
                     self.calls -= 1;
                     meeting_point = self.switch_to(group.lanes, &group.frame);
-                    if self.calls == 0 {
+                    if self.calls == 0 || self.state.naps > 0 {
                         self.calls = CALLS_IN_A_TURN;
                         return Ok(self.interrupt(context, group));
                     } else if group.next >= meeting_point {
@@ -701,11 +708,12 @@ impl<'g> Warp<'g> {
 
     /// Feeds a hasher all that decides what the warp does next, apart from the memory that it shares.
     pub(crate) fn hash_state(&self, hasher: &mut impl Hasher) {
-        let WarpState { registers, stacks, time_reads, cycles, .. } = &self.state;
+        let WarpState { registers, stacks, time_reads, cycles, naps, .. } = &self.state;
         let ends = self.groups.iter().map(|group| group.frame.end());
         let rows = ends
             .fold([0; 3], |most: PerClass, end| [0, 1, 2].map(|class| most[class].max(end[class])));
-        (registers.first(rows), stacks.in_use(), stacks.tops, time_reads, cycles).hash(hasher);
+        (registers.first(rows), stacks.in_use(), stacks.tops, time_reads, cycles, naps)
+            .hash(hasher);
         for Group { lanes, frame, next, status, .. } in &self.groups {
             (lanes, next, status).hash(hasher);
             frame.and_callers().for_each(|frame| frame.place().hash(hasher));

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use simrun_ptx::{Definition, Function, Instruction, Module, Operand, SymbolId};
+use simrun_ptx::{Function, Instruction, Module, Operand, SymbolId};
 use simrun_sys::lock;
 
 use crate::code::{has_independent_lanes, is_atomic_on_bytes, name_of};
@@ -97,10 +97,26 @@ pub(crate) fn is_runtime_variable(name: &str) -> bool {
 }
 
 fn is_runtime_function(module: &Module, name: &str) -> bool {
-    const PREFIXES: [&str; 7] =
-        ["__kmpc_", "_ZN4ompx", "omp_", "gomp_", "GOMP_", "GOACC_", "__nvptx_"];
+    const PREFIXES: [&str; 7] = ["__kmpc_",
+        "_ZN4ompx",
+        "omp_",
+        "gomp_",
+        "GOMP_",
+        "GOACC_",
+        "__nvptx_",
+    ];
     let is_in_libgomp = module.files.values().any(|path| path.contains("-nvptx/libgomp/"));
     is_in_libgomp || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// The register and the offset of an address that has them.
+fn base_and_offset(operand: &Operand) -> Option<(u32, i64)> {
+    match operand {
+        Operand::Address(base, offset) if let Operand::Register(base) = **base => {
+            Some((base, *offset))
+        }
+        _ => None,
+    }
 }
 
 /// What one pass over a function finds out.
@@ -118,13 +134,14 @@ pub(crate) struct Analysis<'m> {
     stored: FxHashSet<u32>,
     /// For each register that is the base of an address, its offset if that is always the same.
     offsets: FxHashMap<u32, Option<i64>>,
-    /// The source lines that have a compare-and-swap.
+    /// The source lines that have a compare-and-swap, and the addresses that those are on.
     swapping_lines: FxHashSet<Option<[u32; 2]>>,
+    swapped: FxHashSet<(u32, i64)>,
 }
 
 impl<'m> Analysis<'m> {
     pub(crate) fn of(module: &'m Module, id: SymbolId, function: &'m Function) -> Self {
-        let (read, computed_with, stored, offsets, swapping_lines) = Default::default();
+        let (read, computed_with, stored, offsets, swapping_lines, swapped) = Default::default();
         let mut this = Self {
             module,
             function,
@@ -136,6 +153,7 @@ impl<'m> Analysis<'m> {
             stored,
             offsets,
             swapping_lines,
+            swapped,
         };
         function.instructions.iter().for_each(|instruction| this.add(instruction));
         this
@@ -143,15 +161,18 @@ impl<'m> Analysis<'m> {
 
     fn add(&mut self, instruction: &Instruction) {
         let name = name_of(self.module, instruction);
-        if self.has(instruction, "cas") {
+        // GCC calls a function for a swap of fewer than four bytes.
+        let is_swap = |name: &str| {
+            name.contains("_compare_and_swap_") || name.starts_with("__atomic_compare_exchange")
+        };
+        if self.has(instruction, "cas") || self.callee(instruction).is_some_and(is_swap) {
             self.swapping_lines.insert(self.line(instruction));
+            self.swapped.extend(instruction.operands.get(1).and_then(base_and_offset));
         }
         for (index, operand) in instruction.operands.iter().enumerate() {
-            if let Operand::Address(base, offset) = operand
-                && let Operand::Register(base) = **base
-            {
-                let only = self.offsets.entry(base).or_insert(Some(*offset));
-                *only = only.filter(|only| only == offset);
+            if let Some((base, offset)) = base_and_offset(operand) {
+                let only = self.offsets.entry(base).or_insert(Some(offset));
+                *only = only.filter(|only| *only == offset);
             }
             let mut uses = match (name, index) {
                 ("st", 1) => Some(&mut self.stored),
@@ -172,6 +193,16 @@ impl<'m> Analysis<'m> {
         self.module.opcode(instruction).split('.').any(|it| it == modifier)
     }
 
+    /// The function that an instruction calls by name.
+    fn callee(&self, instruction: &Instruction) -> Option<&'m str> {
+        let operands =
+            instruction.operands.iter().filter(|_| name_of(self.module, instruction) == "call");
+        operands.take(2).find_map(|operand| match operand {
+            Operand::Symbol(symbol) => Some(&*self.module.symbols[*symbol as usize].name),
+            _ => None,
+        })
+    }
+
     fn line(&self, instruction: &Instruction) -> Option<[u32; 2]> {
         let location = self.module.locations[instruction.location? as usize];
         Some([location.file, location.line])
@@ -186,9 +217,14 @@ impl<'m> Analysis<'m> {
         let instruction = &self.function.instructions[index as usize];
         let has_any = |modifiers: &[&str]| modifiers.iter().any(|it| self.has(instruction, it));
         let name = &self.module.symbols[self.id.index as usize].name;
+        let is_swapped = || {
+            base_and_offset(&instruction.operands[1]).is_some_and(|it| self.swapped.contains(&it))
+        };
         let starts_swap = kind == AccessKind::Read
-            && (self.swapping_lines.contains(&self.line(instruction)) || is_atomic_on_bytes(name));
-        let is_atomic =
+            && (self.swapping_lines.contains(&self.line(instruction)) || is_swapped() || is_atomic_on_bytes(name));
+        // GCC opens a lock with a fence and a plain store.
+        let unlocks = kind == AccessKind::Write && self.is_lockstep && self.follows_fence(index);
+        let is_atomic = unlocks ||
             kind == AccessKind::Update || has_any(&["volatile", "relaxed", "acquire", "release"]);
         Site {
             number: 0,
@@ -214,19 +250,22 @@ impl<'m> Analysis<'m> {
         }
     }
 
+    /// Whether the same statement has had a fence since its last access to memory.
+    fn follows_fence(&self, index: u32) -> bool {
+        let (earlier, rest) = self.function.instructions.split_at(index as usize);
+        let same_statement = earlier.iter().rev().take(NEARBY).take_while(|it| self.line(it) == self.line(&rest[0]));
+        let mut names = same_statement.map(|it| name_of(self.module, it));
+        names.find(|name| !["mov", "cvta", "add"].contains(name)) == Some("membar")
+    }
+
     /// Whether a fence comes before any other access to memory that threads can share.
     fn precedes_fence(&self, index: u32) -> bool {
-        let is_flush = |operand: &Operand| {
-            let Operand::Symbol(symbol) = operand else { return false };
-            let symbol = &self.module.symbols[*symbol as usize];
-            matches!(symbol.definition, Definition::Function(_)) && symbol.name == "__kmpc_flush"
-        };
         let line = self.line(&self.function.instructions[index as usize]);
         let mut same_statement = self.following(index).take_while(|it| self.line(it) == line);
         let verdict =
             same_statement.find_map(|instruction| match name_of(self.module, instruction) {
                 "membar" | "fence" => Some(true),
-                "call" => Some(instruction.operands.iter().any(is_flush)),
+                "call" => Some(self.callee(instruction) == Some("__kmpc_flush")),
                 "atom" | "red" | "bar" | "barrier" | "ret" => Some(false),
                 _ => None,
             });
@@ -267,8 +306,8 @@ impl<'m> Analysis<'m> {
         }
         // A struct is copied in vectors, in bytes, or from several offsets of one address. The last
         // also goes for the frame of an unoptimised function, which copies all its variables about.
-        let is_single = matches!(address, Operand::Address(base, _)
-            if matches!(**base, Operand::Register(base) if self.offsets[&base].is_some()));
+        let is_single =
+            base_and_offset(address).is_some_and(|(base, _)| self.offsets[&base].is_some());
         self.stored.contains(&register) && is_single && size > 1 && load.operands[0] == *data
     }
 }

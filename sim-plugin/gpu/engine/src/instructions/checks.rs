@@ -64,10 +64,8 @@ impl Translator<'_> {
                 context.release(warp, &site, &address.read(warp), lanes);
                 Ok(())
             });
-        } else if let Some(slot) = self
-            .program
-            .shared_slot_of("__nvptx_stacks")
-            .filter(|_| self.stores_shared_address() && !site.is_runtime)
+        } else if let Some(slot) =
+            self.program.soft_stacks.filter(|_| self.stores_shared_address() && !site.is_runtime)
         {
             let tops = SHARED_WINDOW + shared_address(slot);
             self.push(move |warp: &mut WarpState, context: &mut Context<'_>| {
@@ -95,7 +93,11 @@ impl Translator<'_> {
         value: Value,
         expects: Option<Value>,
     ) -> Result {
-        let expects = expects.map(|expected| self.widened_source(expected, of)).transpose()?;
+        // GCC's runtime also learns from one that fails, and its warps are too few for that to cost much.
+        let expects = expects
+            .filter(|_| !site.is_lockstep)
+            .map(|expected| self.widened_source(expected, of))
+            .transpose()?;
         let (value, size) = (self.widened_source(value, of)?, of.bytes() as u64);
         self.push_vectorised::<u64>(
             #[inline(always)]

@@ -22,6 +22,10 @@ use crate::warp::WarpState;
 /// What `malloc` aligns to, and the least that an allocation takes from the heap.
 const HEAP_UNIT: usize = 16;
 
+/// How many turns the other warps get during a `malloc`. It is slow on a GPU, and GCC 12's barrier
+/// relies on that: it gets stuck if tasks are ready while only some of the threads have come to wait.
+const TURNS_FOR_MALLOC: u32 = 512;
+
 /// A function, before it is written out. Its result is `r`, and its parameters are `a`, `b` and so on.
 struct Routine {
     /// The types of its result, if it has one, and of its parameters.
@@ -83,7 +87,12 @@ impl Translator<'_> {
             }
             "malloc" => {
                 let (d, operands) = self.typed(B64, [B64])?;
-                self.for_each_lane(d, operands, |_, context, _, [size]| {
+                self.for_each_lane(d, operands, |warp, context, _, [size]| {
+                    warp.naps = if context.grid.program().soft_stacks.is_some() {
+                        TURNS_FOR_MALLOC
+                    } else {
+                        0
+                    };
                     Ok(malloc(context, size as usize))
                 });
             }
