@@ -1,7 +1,6 @@
 // An array has a slot for each core of a CPU, and a GPU has more teams.
 // finding: out-of-bounds
 // needs: gpu
-// compiler: clang
 #include <omp.h>
 
 #ifdef FIXED

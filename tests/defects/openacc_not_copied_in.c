@@ -2,7 +2,7 @@
 // finding: uninitialized-read
 // needs: gpu check
 // compiler: gcc
-// help: `create` or `copyout`
+// help: `copyin(a)` or `copy`
 #ifdef FIXED
 #define COPY copy
 #else

@@ -50,17 +50,14 @@ fn undefined_in_kernel(finding: &Finding) -> String {
         let source = Source::read(finding.file.as_ref()?)?;
         Some(source.is_openacc_at(source.on_line(finding.line?).start))
     };
-    let clauses = match finding.variable.as_ref().filter(|it| it.mapped_at.is_some()) {
-        Some(variable) => {
-            let item = variable.name.as_deref().unwrap_or("...");
-            return format!("copy it in with `map(to: {item})` or `tofrom`, or write it first");
-        }
-        None if is_openacc() == Some(true) => "`create` or `copyout`",
-        None => "`alloc` or `from`",
+    let Some(variable) = finding.variable.as_ref().filter(|it| it.mapped_at.is_some()) else {
+        return "write it or copy it in before it is read: allocated and private data starts undefined".into();
     };
-    format!(
-        "write it or copy it in before it is read: data that is allocated, private, or mapped with {clauses} starts undefined"
-    )
+    let item = variable.name.as_deref().unwrap_or("...");
+    match is_openacc().unwrap_or(false) {
+        true => format!("copy it in with `copyin({item})` or `copy`, or write it first"),
+        false => format!("copy it in with `map(to: {item})` or `tofrom`, or write it first"),
+    }
 }
 
 /// Rewords the finding for an endless loop if the loop waits for a lock. An optimiser leaves no trace

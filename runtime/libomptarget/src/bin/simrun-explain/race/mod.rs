@@ -7,9 +7,7 @@ mod fix;
 
 use std::ops::Range;
 
-use simrun_events::findings::{
-    Finding, KernelRace, RawFinding, SourceFrame, SourcePlace, Variable,
-};
+use simrun_events::findings::{Finding, KernelRace, RawFinding, SourceFrame, SourcePlace};
 
 use crate::finding::{is_users_source, locate};
 use crate::pointer;
@@ -66,7 +64,7 @@ pub fn explain(finding: &mut Finding, raw: &RawFinding) -> Option<()> {
     let race = Race::new(&source, raw.kernel_race?, (write.line?, write.column), other, known)?;
     finding.help = race.fix();
     if known.is_none() {
-        finding.variable = Some(Variable { name: Some(race.name.into()), ..Variable::default() });
+        finding.variable.get_or_insert_default().name = Some(race.name.into());
     }
     Some(())
 }
