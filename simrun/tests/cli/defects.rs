@@ -11,9 +11,9 @@ pub const DEFECTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/defects
 
 /// A source file, or a folder with `main.c` and the `library.c` that it links to.
 ///
-/// The comment at its head names its `finding`, and what it `needs` of `check`, `gpu` and `-O0`. It may
-/// name the only `compiler` that shows it, its `variable`, and a part of the `help`, which its twin
-/// follows.
+/// The comment at its head names its `finding`, and what it `needs` of `check`, `gpu` and a level of
+/// optimisation. It may name the only `compiler` that shows it, its `variable`, and a part of the `help`,
+/// which its twin follows.
 struct Defect {
     main: PathBuf,
     library: Option<PathBuf>,
@@ -134,9 +134,9 @@ impl Setup {
         let (sandbox, all) = (Sandbox::new(), Defect::all());
         let can_show = |it: &Defect| {
             let compiler = field(&it.source, "compiler").unwrap_or("");
-            let needs_o0 = field(&it.source, "needs").unwrap().contains("-O0");
+            let mut needs = field(&it.source, "needs").unwrap().split(' ');
             (self.is_for_gpu() || !it.needs_gpu)
-                && (self.flags.contains("-O0") || !needs_o0)
+                && needs.all(|need| !need.starts_with("-O") || self.flags.contains(need))
                 && self.compiler.starts_with(compiler)
         };
         let chosen: Vec<_> = all.iter().filter(|it| is_chosen(it) && can_show(it)).collect();
@@ -222,6 +222,13 @@ fn a_checked_and_optimised_build_for_the_gpu_by_clang_22() {
 fn a_checked_run_of_a_build_by_gcc() {
     let setup = Setup { compiler: "gcc", flags: "--gpu --check -O0", isolation: "process" };
     setup.finds(|it| it.needs_gpu);
+}
+
+/// Only optimised code runs a `simd` loop on several lanes.
+#[test]
+fn a_checked_run_of_an_optimised_build_by_gcc() {
+    let setup = Setup { compiler: "gcc", flags: "--gpu --check -O2", isolation: "process" };
+    setup.finds(|it| it.needs_gpu && it.source.contains("simd"));
 }
 
 const OFFLOADS: &str = "int offload(void) {

@@ -97,14 +97,8 @@ pub(crate) fn is_runtime_variable(name: &str) -> bool {
 }
 
 fn is_runtime_function(module: &Module, name: &str) -> bool {
-    const PREFIXES: [&str; 7] = ["__kmpc_",
-        "_ZN4ompx",
-        "omp_",
-        "gomp_",
-        "GOMP_",
-        "GOACC_",
-        "__nvptx_",
-    ];
+    const PREFIXES: [&str; 7] =
+        ["__kmpc_", "_ZN4ompx", "omp_", "gomp_", "GOMP_", "GOACC_", "__nvptx_"];
     let is_in_libgomp = module.files.values().any(|path| path.contains("-nvptx/libgomp/"));
     is_in_libgomp || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
@@ -221,11 +215,14 @@ impl<'m> Analysis<'m> {
             base_and_offset(&instruction.operands[1]).is_some_and(|it| self.swapped.contains(&it))
         };
         let starts_swap = kind == AccessKind::Read
-            && (self.swapping_lines.contains(&self.line(instruction)) || is_swapped() || is_atomic_on_bytes(name));
+            && (self.swapping_lines.contains(&self.line(instruction))
+                || is_swapped()
+                || is_atomic_on_bytes(name));
         // GCC opens a lock with a fence and a plain store.
         let unlocks = kind == AccessKind::Write && self.is_lockstep && self.follows_fence(index);
-        let is_atomic = unlocks ||
-            kind == AccessKind::Update || has_any(&["volatile", "relaxed", "acquire", "release"]);
+        let is_atomic = unlocks
+            || kind == AccessKind::Update
+            || has_any(&["volatile", "relaxed", "acquire", "release"]);
         Site {
             number: 0,
             function: self.id,
@@ -253,7 +250,8 @@ impl<'m> Analysis<'m> {
     /// Whether the same statement has had a fence since its last access to memory.
     fn follows_fence(&self, index: u32) -> bool {
         let (earlier, rest) = self.function.instructions.split_at(index as usize);
-        let same_statement = earlier.iter().rev().take(NEARBY).take_while(|it| self.line(it) == self.line(&rest[0]));
+        let same_statement =
+            earlier.iter().rev().take(NEARBY).take_while(|it| self.line(it) == self.line(&rest[0]));
         let mut names = same_statement.map(|it| name_of(self.module, it));
         names.find(|name| !["mov", "cvta", "add"].contains(name)) == Some("membar")
     }

@@ -72,7 +72,10 @@ fn a_warp_of_gccs_is_one_thread() {
     only_race(&gcc(ADD, 64), 2);
     let take = "take: atom.exch.b32 %r1, [data], 1; shfl.sync.idx.b32 %r1, %r1, 0, 31, -1;
         setp.ne.u32 %p1, %r1, 0; @%p1 bra take;";
-    assert_eq!(gcc(&format!("{take} {ADD} membar.sys; st.u32 [data], 0;"), 96).run(&[0; 2]), [0, 3]);
+    assert_eq!(
+        gcc(&format!("{take} {ADD} membar.sys; st.u32 [data], 0;"), 96).run(&[0; 2]),
+        [0, 3]
+    );
     // Its lanes are still the iterations of a `simd` loop.
     only_race(&gcc("st.u32 [data], id;", 32), 1);
     assert!(
