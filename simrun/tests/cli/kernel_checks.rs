@@ -148,3 +148,14 @@ fn explore_varies_the_order_of_warps_and_that_of_blocks() {
         crate::virtual_gpu::explore_and_replay(&Sandbox::with_app(&source, "--gpu --check -O1"));
     }
 }
+
+#[test]
+fn a_wait_in_the_device_runtime_gets_no_advice_on_the_programs_loops() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("app.c", "#include <stdlib.h>\nint main(void) {\n#pragma omp target\nexit(0);\n}");
+    sandbox.run("gcc -g -w -fopenmp -no-pie app.c -o app").success();
+    let ran = sandbox.run("timeout 120 simrun exec ./app");
+    ran.assert_fails(66, "a thread may have called `exit`");
+    assert!(!ran.stderr.contains("help:"), "{}", ran.shown());
+}

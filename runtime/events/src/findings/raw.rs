@@ -110,7 +110,7 @@ pub struct RawFinding {
     /// What is known of a race between two threads of one kernel.
     pub kernel_race: Option<KernelRace>,
     /// Whether it is a deadlock in which threads go round a loop, as those that wait for a lock do.
-    pub may_wait_for_lock: bool,
+    pub is_endless_loop: bool,
 }
 
 /// What the virtual GPU has seen of a race between two threads of one kernel.

@@ -108,9 +108,9 @@ pub fn of_fault(fault: &Fault, gpu: usize, client: &Client) -> (u32, RawFinding)
 }
 
 fn of_deadlock(deadlock: Deadlock, mut raw: RawFinding) -> RawFinding {
-    let may_wait_for_lock = matches!(deadlock, Deadlock::Loop { .. });
+    let is_endless_loop = matches!(deadlock, Deadlock::Loop { .. });
     // A device runtime's barrier starts with one of the warp, so that is where threads may be stuck.
-    let help = match may_wait_for_lock {
+    let help = match is_endless_loop {
         false => {
             "make every thread of the team reach the same barriers, shuffles and votes, in the same order"
         }
@@ -123,7 +123,7 @@ fn of_deadlock(deadlock: Deadlock, mut raw: RawFinding) -> RawFinding {
             "the GPU holds {resident} of the kernel's teams at once, and {unstarted} more cannot start until one of those ends"
         ));
     }
-    RawFinding { help: Some(help.into()), may_wait_for_lock, ..raw }
+    RawFinding { help: Some(help.into()), is_endless_loop, ..raw }
 }
 
 fn verb(kind: engine::AccessKind) -> AccessKind {

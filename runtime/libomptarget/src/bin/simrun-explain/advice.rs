@@ -60,9 +60,9 @@ fn undefined_in_kernel(finding: &Finding) -> String {
     }
 }
 
-/// Rewords the finding for an endless loop if the loop waits for a lock. An optimiser leaves no trace
-/// of that on the stack, so the source is asked too.
-pub fn explain_lock(finding: &mut Finding, raw: &RawFinding) {
+/// Rewords the finding for an endless loop that is not the program's own. It may wait for a lock, and
+/// since an optimiser leaves no trace of that on the stack, the source is asked too.
+pub fn explain_loop(finding: &mut Finding, raw: &RawFinding) {
     let source = finding.file.as_deref().and_then(Source::read).zip(finding.line);
     let functions = || raw.source_stack.iter().filter_map(|frame| frame.function.as_ref());
     let is_there = |part: &&str| {
@@ -74,5 +74,10 @@ pub fn explain_lock(finding: &mut Finding, raw: &RawFinding) {
         finding.help = Some(
             "release the lock on every path, and do not take it again while it is held".into(),
         );
+    } else if raw.source_stack.first().is_some_and(|frame| !gpu::is_users(frame)) {
+        finding.message = "threads wait in the device runtime for others that never come".into();
+        let causes = "a thread may have called `exit` or passed a barrier by, or the runtime may be at fault";
+        finding.notes.push(causes.into());
+        finding.help = None;
     }
 }

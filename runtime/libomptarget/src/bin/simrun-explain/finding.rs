@@ -90,8 +90,8 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
             finding.message = finding.message.replace("the same data", &format!("`{name}`"));
         }
     }
-    if raw.may_wait_for_lock {
-        advice::explain_lock(&mut finding, &raw);
+    if raw.is_endless_loop {
+        advice::explain_loop(&mut finding, &raw);
     }
     finding
 }

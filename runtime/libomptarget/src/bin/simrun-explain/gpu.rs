@@ -18,13 +18,15 @@ pub fn is_in_runtime(function: &str) -> bool {
     DEVICE_RUNTIMES.iter().any(|start| function.starts_with(start))
 }
 
+/// Whether a frame is outside the compilers' device runtimes.
+pub fn is_users(frame: &SourceFrame) -> bool {
+    !frame.function.as_deref().is_some_and(is_in_runtime)
+        && !frame.file.as_ref().is_some_and(|file| file.contains("/libgomp/"))
+}
+
 /// The frames of the user's code, with their names as the source has them. PTX may name a file as the
 /// compiler was given it, and the host's `callers` may know its whole path.
 pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame> {
-    let is_users = |frame: &&SourceFrame| {
-        let name = frame.function.as_deref().unwrap_or_default();
-        !is_in_runtime(name) && !frame.file.as_ref().is_some_and(|file| file.contains("/libgomp/"))
-    };
     let whole_path = |file| locate(&SourcePlace { file, line: 0 }, callers.iter()).file;
     let readable = |frame: &SourceFrame| SourceFrame {
         function: (frame.function.as_ref())
@@ -32,7 +34,7 @@ pub fn stack(frames: &[SourceFrame], callers: &[SourceFrame]) -> Vec<SourceFrame
         file: frame.file.clone().map(whole_path),
         ..frame.clone()
     };
-    let mut stack: Vec<_> = frames.iter().filter(is_users).map(readable).collect();
+    let mut stack: Vec<_> = frames.iter().filter(|it| is_users(it)).map(readable).collect();
     // A recursion may have thousands of frames that are all alike.
     stack.dedup();
     stack
