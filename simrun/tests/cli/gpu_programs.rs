@@ -47,7 +47,8 @@ fn check(variables: &str, level: &str, mut programs: BTreeMap<String, PathBuf>) 
             Ran::of(test.args(["--devices", "0"]).arg(&source).args(["--", "--gpu", level]));
         let executable = PathBuf::from(&name).join(source.file_name().unwrap()).join("main");
 
-        let mut exec = sandbox.command("timeout 300 simrun exec --plugin sim-gpu");
+        // The checks only add steps, so this shows both the right result and that they find nothing.
+        let mut exec = sandbox.command("timeout 300 simrun exec --check --plugin sim-gpu");
         exec.arg(executable).env("OMP_TARGET_OFFLOAD", "mandatory");
         for (variable, value) in
             about(&name, "env").into_iter().flat_map(|it| it.as_table().unwrap())
@@ -119,7 +120,7 @@ fn check_gcc(model: &str, folders: &[&str]) {
             build.arg(if source.is_dir() { source.join("build.sh") } else { source });
             let built = Ran::of(build.arg("-lm"));
             assert_eq!(built.status, Some(0), "{name} {level}\n{}", built.shown());
-            let ran = sandbox.run("timeout 300 simrun exec --plugin sim-gpu ./main");
+            let ran = sandbox.run("timeout 300 simrun exec --check --plugin sim-gpu ./main");
             assert_eq!((ran.status, &*ran.stdout), (Some(0), "ok\n"), "{name} {level}\n{ran:?}");
         }
     }

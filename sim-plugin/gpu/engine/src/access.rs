@@ -330,8 +330,9 @@ impl Context<'_> {
             bytes.0[lane] =
                 self.translate_one(&mut warp.stacks, lane, addresses.0[lane], access)?;
         }
-        bytes.update(!warp.active, &Row::splat(bytes.0[first_lane(warp.active)]));
-        Ok(bytes)
+        let mut all = Row::splat(bytes.0[first_lane(warp.active)]);
+        all.update(&warp.selection, &bytes);
+        Ok(all)
     }
 
     /// The host address of the first lane's bytes, if all lanes are active and use consecutive ones.
@@ -422,7 +423,7 @@ impl Context<'_> {
                 let shift = address % 8 * 8;
                 let kept = !(u64::MAX >> (64 - 8 * size_of::<T>()) << shift);
                 let value = |lane: usize| T::from_cell(values.0[lane]).into() << shift;
-                row.update(warp.active, &Row::from_fn(|lane| row.0[lane] & kept | value(lane)));
+                row.update(&warp.selection, &Row::from_fn(|lane| row.0[lane] & kept | value(lane)));
                 return Ok(());
             }
         } else if let Some(region) = self.region(address, access)

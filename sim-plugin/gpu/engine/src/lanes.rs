@@ -59,17 +59,43 @@ impl<C: Copy + Default> Row<C> {
         }
         row
     }
+}
 
+/// Some lanes, in the two forms that steps need.
+#[derive(Clone, Copy)]
+pub(crate) struct Selection {
+    mask: Mask,
+    /// The same as a predicate, unless it has all lanes. Given the mask's bits instead, the compiler
+    /// makes 32 branches of each masked write.
+    flags: Row<u8>,
+}
+
+impl Selection {
+    pub(crate) const ALL: Self = Self { mask: Mask::MAX, flags: Row([0; LANES]) };
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, mask: Mask) {
+        self.mask = mask;
+        if mask != Mask::MAX {
+            // Each byte of the mask is copied eight times, and each copy keeps one of its bits.
+            let spread = |byte: u8| u64::from(byte) * (u64::MAX / 0xff) & 0x8040_2010_0804_0201;
+            let bits = mask.to_le_bytes().map(|byte| spread(byte).to_le_bytes());
+            self.flags = Row::from_fn(|lane| (bits.as_flattened()[lane] != 0).into_cell());
+        }
+    }
+}
+
+impl<C: Cell> Row<C> {
     /// Takes the cells of some lanes from another row.
     #[inline(always)]
-    pub(crate) fn update(&mut self, lanes: Mask, from: &Self) {
-        if lanes == Mask::MAX {
+    pub(crate) fn update(&mut self, lanes: &Selection, from: &Self) {
+        if lanes.mask == Mask::MAX {
             *self = *from;
         } else {
-            for lane in 0..LANES {
-                let (new, old) = (from.0[lane], self.0[lane]);
-                self.0[lane] = if lanes & 1 << lane != 0 { new } else { old };
-            }
+            *self = Self::from_fn(
+                #[inline(always)]
+                |lane| C::blend(lanes.flags.0[lane], from.0[lane], self.0[lane]),
+            );
         }
     }
 }
@@ -189,6 +215,8 @@ impl Registers {
 pub(crate) trait Cell: Copy + Default + Send + Sync + 'static {
     const CLASS: Class;
     fn from_bits(bits: u64) -> Self;
+    /// The first cell if a flag is all ones, and the second if it is zero.
+    fn blend(flag: u8, new: Self, old: Self) -> Self;
     fn file(registers: &Registers) -> &[Row<Self>];
     fn file_mut(registers: &mut Registers) -> &mut [Row<Self>];
 }
@@ -199,6 +227,8 @@ macro_rules! cells {
             const CLASS: Class = Class::$class;
             #[inline(always)]
             fn from_bits($bits: u64) -> Self { $from_bits }
+            #[inline(always)]
+            fn blend(flag: u8, new: Self, old: Self) -> Self { old ^ (old ^ new) & flag as i8 as Self }
             #[inline(always)]
             fn file(registers: &Registers) -> &[Row<Self>] { &registers.$file }
             #[inline(always)]

@@ -23,7 +23,9 @@ use crate::fault::{
 };
 use crate::grid::Grid;
 use crate::lanes::{Class, lanes_of};
-use crate::lanes::{LANES, Mask, PerClass, Registers, Row, Value, first_lane, lanes_where};
+use crate::lanes::{
+    LANES, Mask, PerClass, Registers, Row, Selection, Value, first_lane, lanes_where,
+};
 
 /// After this many polls that bring no news, a group is taken to be spinning.
 const IDLE_POLLS: u32 = 4;
@@ -39,6 +41,7 @@ pub(crate) struct WarpState {
     pub(crate) registers: Registers,
     /// The lanes that are running.
     pub(crate) active: Mask,
+    pub(crate) selection: Selection,
     /// Its number in its block.
     pub(crate) index: usize,
     /// The place of each lane in the block.
@@ -68,6 +71,12 @@ pub(crate) struct WarpState {
 }
 
 impl WarpState {
+    #[inline(always)]
+    fn activate(&mut self, lanes: Mask) {
+        self.active = lanes;
+        self.selection.set(lanes);
+    }
+
     /// Notes a load or an atomic operation by which a lane may be waiting for another.
     #[inline]
     pub(crate) fn note_poll(&mut self, address: u64, value: u64) {
@@ -91,14 +100,14 @@ impl WarpState {
     #[inline(always)]
     pub(crate) fn set_stack_tops(&mut self, tops: &Row<u64>, context: &Context<'_>) -> StepResult {
         let mut own = Row::splat(0);
-        own.update(self.active, tops);
+        own.update(&self.selection, tops);
         let highest = own.0.iter().fold(0, |highest, top| u64::max(highest, *top));
         if highest > Stacks::MAX_BYTES || highest as i64 > self.stack_limit {
             let lane = own.0.iter().position(|top| *top == highest).unwrap_or(0);
             return stop(lane, stack_overflow(context.grid, highest as i64 > self.stack_limit));
         }
         self.stacks.reserve(highest);
-        self.stacks.tops.update(self.active, tops);
+        self.stacks.tops.update(&self.selection, tops);
         Ok(())
     }
 }
@@ -241,6 +250,7 @@ impl<'g> Warp<'g> {
         let state = WarpState {
             registers: Registers::default(),
             active: 0,
+            selection: Selection::ALL,
             index,
             threads: [0, 1, 2].map(|dimension| Row::from_fn(|lane| places[lane][dimension])),
             stacks: Stacks::new(),
@@ -465,8 +475,8 @@ impl<'g> Warp<'g> {
                         let waiting = if yes < no { lanes & !taken } else { taken };
                         self.park(ready(waiting, frame.clone(), yes.max(no)));
                         (lanes, next) = (lanes & !waiting, yes.min(no));
-                        (self.state.active, meeting_point) =
-                            (lanes, meeting_point.min(yes.max(no)));
+                        meeting_point = meeting_point.min(yes.max(no));
+                        self.state.activate(lanes);
                     }
                 }
                 End::Barrier(ref barrier, target) => {
@@ -536,7 +546,8 @@ impl<'g> Warp<'g> {
                             && Rc::ptr_eq(&last.frame, &frame) =>
                     {
                         lanes |= self.groups.pop().map_or(0, |last| last.lanes);
-                        (self.state.active, meeting_point) = (lanes, self.meeting_point(&frame));
+                        meeting_point = self.meeting_point(&frame);
+                        self.state.activate(lanes);
                     }
                     _ => {
                         self.park(ready(lanes, frame, next));
@@ -550,7 +561,7 @@ impl<'g> Warp<'g> {
     /// Makes some lanes the running ones, and returns their meeting point.
     #[inline(always)]
     fn switch_to(&mut self, lanes: Mask, frame: &Frame<'g>) -> u32 {
-        self.state.active = lanes;
+        self.state.activate(lanes);
         self.state.registers.base = frame.base;
         self.state.stack_limit = frame.stack_limit;
         self.state.shared_stack = frame.shared_stack.unwrap_or(0);
@@ -664,10 +675,11 @@ impl<'g> Warp<'g> {
         }
         let base = caller.end();
         self.state.registers.reserve([0, 1, 2].map(|class| base[class] + code.rows[class]));
+        self.state.activate(group.lanes);
         let [from, to] = [caller.base, base].map(|base| base[Class::Wide as usize]);
         for (words, rows) in call.arguments.iter().zip(&code.parameters) {
             for (word, row) in words.iter().zip(rows.clone()) {
-                self.copy_row(group.lanes, from + word, to + row);
+                self.copy_row(from + word, to + row);
             }
         }
         let shared_stack =
@@ -687,18 +699,16 @@ impl<'g> Warp<'g> {
         let [from, to] = [callee.base, caller.base].map(|base| base[Class::Wide as usize]);
         for (words, rows) in call.results.iter().zip(&callee.code.results) {
             for (word, row) in words.iter().zip(rows.clone()) {
-                self.copy_row(group.lanes, from + row, to + word);
+                self.copy_row(from + row, to + word);
             }
         }
         Group { frame: caller.clone(), next: call.next, ..group }
     }
 
-    fn copy_row(&mut self, lanes: Mask, from: usize, to: usize) {
+    /// Copies the active lanes of a wide register between frames.
+    fn copy_row(&mut self, from: usize, to: usize) {
         if let Ok([from, to]) = self.state.registers.wide.get_disjoint_mut([from, to]) {
-            match lanes {
-                Mask::MAX => *to = *from,
-                _ => lanes_of(lanes).for_each(|lane| to.0[lane] = from.0[lane]),
-            }
+            to.update(&self.state.selection, from);
         }
     }
 

@@ -159,13 +159,18 @@ impl GridChecks {
             violations.push(violation);
         }
         // A read that comes too early is one mistake, and the race says more about it.
-        let is_raced_on = |place| {
-            causes
-                .keys()
-                .any(|(variable, _)| variable.is_some() && *variable == variable_at(&place))
-        };
-        let is_side_effect = |it: &Violation| matches!(it, Violation::UndefinedRead { place, .. } if is_raced_on(place.clone()));
-        violations.retain(|it| !is_side_effect(it));
+        let raced_on: Vec<_> = (violations.iter())
+            .filter_map(|violation| match violation {
+                Violation::Race(race) if !race.may_be_atomic_read => variable_at(&race.place),
+                _ => None,
+            })
+            .collect();
+        violations.retain(|violation| match violation {
+            Violation::UndefinedRead { place, .. } => {
+                variable_at(place).is_none_or(|it| !raced_on.contains(&it))
+            }
+            _ => true,
+        });
         violations
             .extend(self.shadow.has_lost_history.load(Relaxed).then_some(Violation::HistoryLost));
         violations

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use simrun_ptx::{Function, Instruction, Module, Operand, SymbolId};
 use simrun_sys::lock;
 
-use crate::code::{has_independent_lanes, is_atomic_on_bytes, name_of};
+use crate::code::{has_independent_lanes, name_of};
 use crate::fault::AccessKind;
 
 /// How many instructions away the parts of one statement are looked for.
@@ -210,14 +210,11 @@ impl<'m> Analysis<'m> {
     pub(crate) fn site(&self, index: u32, kind: AccessKind, data: &Operand, size: u64) -> Site {
         let instruction = &self.function.instructions[index as usize];
         let has_any = |modifiers: &[&str]| modifiers.iter().any(|it| self.has(instruction, it));
-        let name = &self.module.symbols[self.id.index as usize].name;
         let is_swapped = || {
             base_and_offset(&instruction.operands[1]).is_some_and(|it| self.swapped.contains(&it))
         };
         let starts_swap = kind == AccessKind::Read
-            && (self.swapping_lines.contains(&self.line(instruction))
-                || is_swapped()
-                || is_atomic_on_bytes(name));
+            && (self.swapping_lines.contains(&self.line(instruction)) || is_swapped());
         // GCC opens a lock with a fence and a plain store.
         let unlocks = kind == AccessKind::Write && self.is_lockstep && self.follows_fence(index);
         let is_atomic = unlocks

@@ -38,8 +38,10 @@ impl Translator<'_> {
         if address.base.is_none() && is_runtime_state(address.offset) {
             return Ok(None);
         }
-        let site =
-            self.program.sites.add(analysis.site(self.instruction, kind, data, of.bytes() as u64));
+        let mut site = analysis.site(self.instruction, kind, data, of.bytes() as u64);
+        // The rest of such a word may well be another thread's.
+        site.is_runtime |= self.is_widened(kind, of);
+        let site = self.program.sites.add(site);
         let address = if kind == AccessKind::Write { address } else { self.saved(address)? };
         Ok(Some(Checked { site, address, of }))
     }

@@ -248,14 +248,25 @@ impl<'a> Translator<'a> {
 
     fn float_to_integer(&mut self, d: Slot, to: Type, a: Value, from: Type) -> Result {
         let round = self.take_rounding("i").ok_or("a rounding to a whole number is missing")?;
-        let (of, whole) = self.whole_number(from, a, round)?;
+        let (of, whole) = match round {
+            Round::TowardZero => self.widened(from, a)?,
+            _ => self.whole_number(from, a, round)?,
+        };
         let whole = self.computed(F64, |this, d| this.convert_float(d, F64, whole, of, round))?;
         let for_nan = if from.bits == 64 || to.bits == 64 { 1 << (to.bits - 1) } else { 0 };
-        let [least, most] = [i128::MIN, i128::MAX].map(|bound| saturate(bound, to));
-        self.each_lane(d, [whole], move |[a]| match f64::from_bits(a) {
-            a if a.is_nan() => for_nan,
-            a if to.kind == Kind::Signed => (a as i64).max(least as i64).min(most as i64) as u64,
-            a => (a as u64).min(most),
+        if to.bits == 64 {
+            return self.each_lane(d, [whole], move |[a]| match f64::from_bits(a) {
+                a if a.is_nan() => for_nan,
+                a if to.kind == Kind::Signed => a as i64 as u64,
+                a => a as u64,
+            });
+        }
+        // The sum has the whole number in its low bits, since its last place is worth exactly one.
+        const SHIFTER: f64 = (3u64 << 51) as f64;
+        let [least, most] = [i128::MIN, i128::MAX].map(|bound| saturate(bound, to) as i64 as f64);
+        self.unary(d, whole, move |a: f64| match a.is_nan() {
+            true => for_nan as u32,
+            false => (a.trunc().max(least).min(most) + SHIFTER).to_bits() as u32,
         })
     }
 

@@ -178,7 +178,7 @@ impl Translator<'_> {
     /// Whether this load or atomic operation is one that correct code makes on a whole aligned word
     /// although it owns only a part. Atomics on one or two bytes are done so, and so are newlib's
     /// searches for the end of a string.
-    fn is_widened(&self, kind: AccessKind, of: Type) -> bool {
+    pub(super) fn is_widened(&self, kind: AccessKind, of: Type) -> bool {
         /// How many instructions before the access LLVM may have rounded its address down.
         const REACH: usize = 48;
         let index = self.instruction as usize;
@@ -311,7 +311,7 @@ impl Translator<'_> {
                     None => context.load_uniform::<T>(warp, address.offset, &access)?,
                     Some(_) => context.load::<T>(warp, &address.read(warp), &access)?,
                 };
-                warp.registers.row_mut(d).update(warp.active, &row);
+                warp.registers.row_mut(d).update(&warp.selection, &row);
                 Ok(())
             },
         );
@@ -477,7 +477,7 @@ impl Translator<'_> {
         self.push_vectorised::<u64>(
             #[inline(always)]
             move |warp: &mut WarpState, _: &mut Context<'_>| {
-                warp.registers.row_mut(top.index).update(warp.active, &warp.stacks.tops);
+                warp.registers.row_mut(top.index).update(&warp.selection, &warp.stacks.tops);
                 Ok(())
             },
         );
@@ -508,7 +508,7 @@ impl Translator<'_> {
                 // A size that could wrap around is too large anyway.
                 let tops =
                     Row::from_fn(|lane| starts.0[lane].wrapping_add(size.0[lane].min(1 << 40)));
-                warp.registers.row_mut(start.index).update(warp.active, &starts);
+                warp.registers.row_mut(start.index).update(&warp.selection, &starts);
                 warp.set_stack_tops(&tops, context)?;
                 if context.checks.is_some() {
                     warp.stacks.poison(warp.active, &starts);

@@ -103,7 +103,7 @@ macro_rules! formulas {
                         #[inline(always)]
                         |lane| formula($($Operand::from_cell($operand.0[lane])),*).into_cell(),
                     );
-                    warp.registers.row_mut(destination).update(warp.active, &row);
+                    warp.registers.row_mut(destination).update(&warp.selection, &row);
                     Ok(())
                 },
             );

@@ -83,12 +83,12 @@ impl Translator<'_> {
             move |warp: &mut WarpState, context: &mut Context<'_>| {
                 match uniform(warp, context, axis) {
                     value if own == B64 => {
-                        warp.registers.row_mut(d.index).update(warp.active, &Row::splat(value))
+                        warp.registers.row_mut(d.index).update(&warp.selection, &Row::splat(value))
                     }
                     value => warp
                         .registers
                         .row_mut(d.index)
-                        .update(warp.active, &Row::splat(value as u32)),
+                        .update(&warp.selection, &Row::splat(value as u32)),
                 }
                 Ok(())
             },
@@ -117,7 +117,7 @@ impl Translator<'_> {
             #[inline(always)]
             move |warp: &mut WarpState, _: &mut Context<'_>| {
                 let row = axis.map_or(&fixed, |axis| &warp.threads[axis]);
-                warp.registers.row_mut(d.index).update(warp.active, row);
+                warp.registers.row_mut(d.index).update(&warp.selection, row);
                 Ok(())
             },
         );
@@ -210,10 +210,10 @@ impl Translator<'_> {
                         |lane| if is_inside(lane) { partners.0[lane] } else { lane as i32 },
                     );
                 let values = Row::from_fn(|lane| a.0[read.0[lane] as usize % LANES]);
-                warp.registers.row_mut(d.index).update(warp.active, &values);
+                warp.registers.row_mut(d.index).update(&warp.selection, &values);
                 if let Some(in_range) = in_range {
                     let flags = Row::from_fn(|lane| is_inside(lane).into_cell());
-                    warp.registers.row_mut(in_range.index).update(warp.active, &flags);
+                    warp.registers.row_mut(in_range.index).update(&warp.selection, &flags);
                 }
                 Ok(())
             },
