@@ -47,8 +47,7 @@ fn check(variables: &str, level: &str, mut programs: BTreeMap<String, PathBuf>) 
             Ran::of(test.args(["--devices", "0"]).arg(&source).args(["--", "--gpu", level]));
         let executable = PathBuf::from(&name).join(source.file_name().unwrap()).join("main");
 
-        // The checks only add steps, so this shows both the right result and that they find nothing.
-        let mut exec = sandbox.command("timeout 300 simrun exec --check --plugin sim-gpu");
+        let mut exec = sandbox.command("timeout 300 simrun exec --plugin sim-gpu");
         exec.arg(executable).env("OMP_TARGET_OFFLOAD", "mandatory");
         for (variable, value) in
             about(&name, "env").into_iter().flat_map(|it| it.as_table().unwrap())
@@ -62,6 +61,11 @@ fn check(variables: &str, level: &str, mut programs: BTreeMap<String, PathBuf>) 
         if (ran.status, &*ran.stdout) != (Some(status), stdout) {
             let report = if ran.status == Some(127) { built.stdout } else { ran.shown() };
             failures += &format!("{name}:\n{report}\n");
+        }
+        // The status is no measure here, since it is 2 for a program that runs no kernel.
+        let checked = Ran::of(exec.env("SIMRUN_CHECK", "1"));
+        if checked.stdout != stdout || (checked.status == Some(66)) != (status == 66) {
+            failures += &format!("{name} with --check:\n{}\n", checked.shown());
         }
     }
     assert!(failures.is_empty(), "{failures}");
@@ -120,8 +124,16 @@ fn check_gcc(model: &str, folders: &[&str]) {
             build.arg(if source.is_dir() { source.join("build.sh") } else { source });
             let built = Ran::of(build.arg("-lm"));
             assert_eq!(built.status, Some(0), "{name} {level}\n{}", built.shown());
-            let ran = sandbox.run("timeout 300 simrun exec --check --plugin sim-gpu ./main");
-            assert_eq!((ran.status, &*ran.stdout), (Some(0), "ok\n"), "{name} {level}\n{ran:?}");
+            for check in ["", "--check"] {
+                let ran = sandbox
+                    .run(&format!("timeout 300 simrun exec {check} --plugin sim-gpu ./main"));
+                assert_eq!(
+                    (ran.status, &*ran.stdout),
+                    (Some(0), "ok\n"),
+                    "{name} {level}\n{}",
+                    ran.shown()
+                );
+            }
         }
     }
 }

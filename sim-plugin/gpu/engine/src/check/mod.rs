@@ -29,7 +29,7 @@ use crate::block::{BARRIERS, Context, place_of};
 use crate::fault::{AccessKind, SourceFrame, StepResult, Stop, ThreadId};
 use crate::grid::Grid;
 use crate::lanes::{LANES, Mask, Row, first_lane, lanes_of, lanes_where};
-use crate::memory::Place;
+use crate::memory::{Extent, Place, Usage};
 use crate::program::{shared_address, shared_slot};
 use crate::warp::WarpState;
 
@@ -141,7 +141,9 @@ impl GridChecks {
         let (mut violations, mut causes) = (Vec::new(), FxHashMap::default());
         for (sites, (_, mut violation)) in found {
             if let Violation::Race(race) = &mut violation {
-                if grid.launch.kernel.0.is_made_spmd && race.is_guarded_update() {
+                if race.is_on_errno()
+                    || grid.launch.kernel.0.is_made_spmd && race.is_guarded_update()
+                {
                     continue;
                 }
                 let sites = sites.map(|site| grid.program().sites.get(site));
@@ -200,6 +202,11 @@ impl Race {
         lines.sort();
         lines.truncate(if self.may_be_atomic_read { 2 } else { 1 });
         (variable_at(&self.place), lines)
+    }
+
+    /// Whether it is on the state of GCC's C library, which has one `errno` for all threads.
+    fn is_on_errno(&self) -> bool {
+        matches!(&self.place, Place::Live(Extent { usage: Usage::Variable(name), .. }) if &**name == "impure_data")
     }
 
     /// Whether it has the shape that LLVM gives to `x += y` when it lets all threads run the code that
