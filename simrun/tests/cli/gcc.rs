@@ -433,3 +433,20 @@ fn what_needs_simruns_runtime_is_refused_by_name() {
 fn a_seed_fixes_the_order_of_warps() {
     explore_and_replay(&built(LAST_THREAD, "-fopenmp"));
 }
+
+#[test]
+fn a_stack_that_grows_into_another_threads_is_a_finding() {
+    let source = "#include <omp.h>
+static int fill(void) {
+  volatile char large[SIZE];
+  large[0] = omp_get_thread_num();
+  return large[0];
+}
+int main(void) {
+#pragma omp target parallel num_threads(4)
+  if (omp_get_thread_num() == 3) fill();
+}";
+    built(source, "-fopenmp -DSIZE=100000").run("simrun exec ./app").success();
+    let ran = built(source, "-fopenmp -DSIZE=200000").run("simrun exec ./app");
+    ran.assert_fails(66, "a thread overflowed its stack of 131072 bytes");
+}

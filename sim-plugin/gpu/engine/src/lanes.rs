@@ -78,7 +78,7 @@ impl Selection {
         self.mask = mask;
         if mask != Mask::MAX {
             // Each byte of the mask is copied eight times, and each copy keeps one of its bits.
-            let spread = |byte: u8| u64::from(byte) * (u64::MAX / 0xff) & 0x8040_2010_0804_0201;
+            let spread = |byte: u8| (u64::from(byte) * (u64::MAX / 0xff)) & 0x8040_2010_0804_0201;
             let bits = mask.to_le_bytes().map(|byte| spread(byte).to_le_bytes());
             self.flags = Row::from_fn(|lane| (bits.as_flattened()[lane] != 0).into_cell());
         }

@@ -272,11 +272,47 @@ impl Context<'_> {
         let lanes = (lanes | warp.active & lanes_where(is_meant_to_be_shared)) & !releasing;
         if lanes != 0 && !site.is_runtime {
             let is_uniform = uniform(addresses, lanes).is_some();
-            if let Some(conflict) = self.find_races(warp, access, lanes, is_uniform) {
+            if !self.add_whole_row(warp, access, lanes)
+                && let Some(conflict) = self.find_races(warp, access, lanes, is_uniform)
+            {
                 self.report_race(warp, access, &conflict)?;
             }
         }
         undefined.map_or(Ok(()), |lane| self.report_undefined(warp, access, lane))
+    }
+
+    /// The common case, in which all lanes use consecutive elements of global memory that no other
+    /// thread has written. Says whether this was that case.
+    #[inline(always)]
+    fn add_whole_row(&self, warp: &mut WarpState, access: &Observed<'_>, lanes: Mask) -> bool {
+        let Observed { site, size, addresses, .. } = *access;
+        let first = addresses.0[0];
+        let in_line =
+            lanes_where(|lane| addresses.0[lane] == first.wrapping_add(lane as u64 * size));
+        let Some((checks, order)) = self.grid.checks.as_ref().zip(warp.order.as_deref_mut()) else {
+            return false;
+        };
+        if lanes & in_line != Mask::MAX
+            || window_at(first) != 0
+            || site.is_lockstep
+            || order.now() >= checks.format.last_time()
+        {
+            return false;
+        }
+        let record = checks.format.record(self.block_number, warp.index, order.now(), site, false);
+        let mut is_added = false;
+        checks.shadow.with_page(
+            first / PAGE,
+            #[inline(always)]
+            |page| {
+                page.refine(size);
+                is_added = page.add_row(first % PAGE, size, record, checks.format);
+            },
+        );
+        if is_added {
+            order.note_access(site, first, warp.iterations);
+        }
+        is_added
     }
 
     /// Compares the access with the earlier ones to its bytes, and adds it to them.

@@ -18,12 +18,12 @@ use simrun_sys::lock;
 use zerocopy::IntoBytes;
 
 use super::sites::Site;
-use crate::lanes::{LANES, lanes_of};
+use crate::lanes::{LANES, Mask, Row, lanes_of, lanes_where};
 
 /// The device bytes that one [`Page`] stands for.
 pub(super) const PAGE: u64 = 4096;
 /// The shadow may be this many times as large as the device's allocations, and never less than this.
-const BYTES_PER_DEVICE_BYTE: usize = 3;
+const BYTES_PER_DEVICE_BYTE: usize = 2;
 const LEAST_BUDGET: usize = 16 << 20;
 const SHARDS: usize = 64;
 
@@ -278,6 +278,55 @@ impl Page {
         race
     }
 
+    /// Adds the accesses of a whole warp to consecutive cells, if that is plainly no race: all that
+    /// they could race with are their own threads'. Otherwise it changes nothing, and says so.
+    #[inline(always)]
+    pub(super) fn add_row(
+        &mut self,
+        offset: u64,
+        size: u64,
+        first: Record,
+        format: Format,
+    ) -> bool {
+        let (kind, start) = (first.kind(), (offset >> self.cell_bits) as usize);
+        if size != 1 << self.cell_bits || offset + LANES as u64 * size > PAGE {
+            return false;
+        }
+        let own = kind.planes().start;
+        for plane in lanes_of(self.used.into()) {
+            if self.planes[plane].len() < start + LANES {
+                self.lengthen(plane, (PAGE >> self.cell_bits) as usize - 1, Record::default());
+            }
+        }
+        let row = |plane: usize| match self.planes[plane]
+            .get(start..)
+            .and_then(|it| it.first_chunk::<LANES>())
+        {
+            Some(records) => Row::from_fn(|lane| records[lane].0),
+            None => Row::splat(0),
+        };
+        let records = Row::from_fn(|lane| first.in_lane(lane).0);
+        let of_others = |earlier: &Row<u64>| {
+            let is_others =
+                |lane: usize| (earlier.0[lane] ^ records.0[lane]) << (64 - format.time_shift) != 0;
+            lanes_where(|lane| (earlier.0[lane] != 0) & is_others(lane))
+        };
+        if lanes_of((kind.rivals() & self.used).into()).any(|plane| of_others(&row(plane)) != 0) {
+            return false;
+        }
+        // A second reader goes beside the first. A third is left to `add`, which chooses among them.
+        let plane = match of_others(&row(own)) {
+            0 => own,
+            Mask::MAX if of_others(&row(own + 1)) == 0 => own + 1,
+            _ => return false,
+        };
+        if self.planes[plane].len() < start + LANES {
+            self.lengthen(plane, (PAGE >> self.cell_bits) as usize - 1, Record::default());
+        }
+        self.planes[plane][start..start + LANES].copy_from_slice(&records.0.map(Record));
+        true
+    }
+
     fn count_bytes(&mut self) {
         let planes: usize = self.planes.iter().map(|plane| size_of_val(&plane[..])).sum();
         self.bytes = size_of::<Self>() + planes + self.compressed.as_ref().map_or(0, |it| it.len());
@@ -337,7 +386,7 @@ impl Shadow {
         &self.shards[page as usize % SHARDS]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_page(&self, number: u64, work: impl FnOnce(&mut Page)) {
         let mut shard = lock(self.shard(number));
         let mut before = 0;

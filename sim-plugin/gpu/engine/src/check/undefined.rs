@@ -12,8 +12,7 @@ use super::Observed;
 use crate::access::{LOCAL_WINDOW, SHARED_WINDOW, window_at};
 use crate::block::Context;
 use crate::fault::AccessKind;
-use crate::lanes::{LANES, first_lane, lanes_of, lanes_where};
-use crate::memory::Place;
+use crate::lanes::{LANES, lanes_of, lanes_where};
 use crate::warp::WarpState;
 
 const POISON_WORD: u64 = u64::from_ne_bytes([POISON; 8]);
@@ -101,21 +100,6 @@ impl Context<'_> {
                 }
                 (None, _) => {}
             }
-        }
-    }
-
-    /// GCC keeps a stack for each warp in global memory, and its top in a shared variable. Before a
-    /// store lowers that top, this poisons the new frame.
-    pub(crate) fn poison_soft_frame(&mut self, warp: &mut WarpState, address: u64, new_top: u64) {
-        let Ok(old_top) = self.read::<u64>(warp, first_lane(warp.active), address) else { return };
-        let Some(len) = old_top.checked_sub(new_top).filter(|len| *len > 0) else { return };
-        let memory = &self.grid.gpu.memory;
-        let is_on_gpu = |place| matches!(place, Place::Live(extent) if extent.gpu.is_some());
-        if let Some(frame) = memory.view(new_top as usize, len as usize)
-            && is_on_gpu(memory.locate(new_top as usize))
-        {
-            // SAFETY: the view has these bytes.
-            unsafe { frame.as_ptr().write_bytes(POISON, len as usize) };
         }
     }
 }

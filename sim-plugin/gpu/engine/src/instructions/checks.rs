@@ -10,8 +10,8 @@ use crate::access::{SHARED_WINDOW, uniform};
 use crate::block::Context;
 use crate::check::{Observed, Site};
 use crate::fault::AccessKind;
-use crate::lanes::{Mask, Source, Value, first_lane, lanes_where};
-use crate::program::{shared_address, shared_slot};
+use crate::lanes::{Mask, Source, Value, lanes_where};
+use crate::program::shared_slot;
 use crate::warp::WarpState;
 
 /// An access of a checked program, while it is translated.
@@ -54,8 +54,8 @@ impl Translator<'_> {
     /// value releases if that is zero, since that is how a lock is opened.
     pub(super) fn before_write(&mut self, checked: &Checked, replaces: Option<Value>) -> Result {
         let (site, address) = (checked.site.clone(), checked.address);
-        let value = self.widened_source(replaces.unwrap_or(Value::Constant(1)), checked.of)?;
         if site.is_atomic {
+            let value = self.widened_source(replaces.unwrap_or(Value::Constant(1)), checked.of)?;
             self.push(move |warp: &mut WarpState, context: &mut Context<'_>| {
                 let value = value.read(&warp.registers);
                 let lanes = match site.kind {
@@ -66,25 +66,8 @@ impl Translator<'_> {
                 context.release(warp, &site, &address.read(warp), lanes);
                 Ok(())
             });
-        } else if let Some(slot) =
-            self.program.soft_stacks.filter(|_| self.stores_shared_address() && !site.is_runtime)
-        {
-            let tops = SHARED_WINDOW + shared_address(slot);
-            self.push(move |warp: &mut WarpState, context: &mut Context<'_>| {
-                let (address, lane) =
-                    (address.read(warp).0[first_lane(warp.active)], first_lane(warp.active));
-                if address == tops + 8 * u64::from(warp.threads[1].0[lane]) {
-                    context.poison_soft_frame(warp, address, value.read(&warp.registers).0[lane]);
-                }
-                Ok(())
-            });
         }
         Ok(())
-    }
-
-    fn stores_shared_address(&self) -> bool {
-        self.module.opcode(&self.function.instructions[self.instruction as usize])
-            == "st.shared.u64"
     }
 
     /// Adds what comes after an access that has loaded or stored a value. A compare-and-swap

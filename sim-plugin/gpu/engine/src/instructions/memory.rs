@@ -232,6 +232,7 @@ impl Translator<'_> {
             if kind == AccessKind::Write {
                 let value = self.loose_source(element, of)?;
                 checked.iter().try_for_each(|it| self.before_write(it, Some(value)))?;
+                self.watch_soft_stack(address, value);
                 self.store(address, value, access)?;
                 checked.into_iter().try_for_each(|it| self.after_access(it, value, None))?;
             } else {

@@ -10,6 +10,7 @@ mod convert;
 mod float;
 mod integer;
 mod memory;
+mod soft_stack;
 mod warp;
 
 use std::borrow::Cow;

@@ -32,6 +32,22 @@ fn one_cause_is_one_race_that_knows_its_shape() {
 }
 
 #[test]
+fn whole_warps_on_consecutive_elements_are_checked_like_single_threads() {
+    // All three warps read the same 32 elements, and then one of them writes those.
+    let bench = |between: &str, writer: u32| {
+        let read = "and.b32 %r1, id, 31; mad.wide.u32 own, %r1, 8, data; ld.u64 %rd1, [own];";
+        checked(&format!(
+            "{read} {between} setp.eq.u32 %p1, %warpid, {writer}; @%p1 st.u64 [own], 1;"
+        ))
+        .sized(1, 96)
+    };
+    for writer in 0..3 {
+        only_race(&bench("", writer), 32);
+        bench("bar.sync 0;", writer).run(&[0; 32]);
+    }
+}
+
+#[test]
 fn lanes_that_store_one_value_in_one_instruction_do_not_race() {
     checked("st.u32 [data], 1; ld.u32 %r1, [data];").run(&[0]);
     checked("shr.u32 %r1, id, 2; mad.wide.u32 own, %r1, 8, data; st.u32 [own], %r1;").run(&[0; 8]);
