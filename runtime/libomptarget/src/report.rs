@@ -39,7 +39,10 @@ fn stop_with(reason: Count, message: impl Display) -> ! {
 /// Ends the program for an error of the core's, which `cause` may already have explained.
 pub(crate) fn stop_for(error: &Error, cause: Explanation, message: impl Display) -> ! {
     match cause {
-        Explanation::Finding => end_after(EXIT_STATUS, flush_all_streams),
+        Explanation::Finding => {
+            tally::count(Count::Stops);
+            end_after(EXIT_STATUS, flush_all_streams)
+        }
         Explanation::None if error.is_virtual_device_failure() && !findings::has_crashed() => {
             stop_untested(message)
         }
@@ -49,6 +52,7 @@ pub(crate) fn stop_for(error: &Error, cause: Explanation, message: impl Display)
 
 /// Ends it from beside a thread that has crashed, perhaps with a stream locked.
 pub(crate) fn end_after_crash() -> ! {
+    tally::count(Count::Stops);
     end_after(EXIT_STATUS, simrun_sys::stdio::try_flush_output)
 }
 

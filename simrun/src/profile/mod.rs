@@ -140,10 +140,8 @@ impl Observer {
     }
 
     fn findings(&self) -> Result<Vec<Finding>> {
-        let report = match Report::read(&self.report) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Report::default(),
-            read => read.with_context(|| format!("cannot read {}", self.report.display()))?,
-        };
+        let report = Report::read_or_empty(&self.report)
+            .with_context(|| format!("cannot read {}", self.report.display()))?;
         let for_page = |found: simrun_events::findings::Finding| Finding {
             title: format!("{}: {}", found.kind, found.message),
             text: found.rendered,

@@ -177,7 +177,7 @@ pub enum Verdict {
     /// It is a finding that has been shown now.
     New(Box<Finding>),
     /// It is a finding that was shown before.
-    Repeat,
+    Repeat(Box<Finding>),
     /// The user has said that it is deliberate.
     Suppressed,
     /// It is no mistake.

@@ -14,7 +14,7 @@ use super::{Kind, SourcePlace, Variable};
 const VERSION: u32 = 1;
 
 /// What a run found.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     version: u32,
     /// False if something could not be added, for lack of room on the disk.
@@ -25,6 +25,9 @@ pub struct Report {
     pub kernels: u64,
     /// One for each [`Finding::key`], in the order in which they happened.
     pub findings: Vec<Finding>,
+    /// The repeats of those findings that happened on other lines. Suppressions must cover them too.
+    #[serde(default)]
+    pub repeats: Vec<Finding>,
     /// What was still mapped when its process ended.
     #[serde(default)]
     pub mappings_at_exit: Vec<LeftMapping>,
@@ -159,8 +162,15 @@ pub struct Key {
 
 impl Default for Report {
     fn default() -> Self {
-        let (kernels, findings, mappings_at_exit, processes) = Default::default();
-        Self { version: VERSION, complete: true, kernels, findings, mappings_at_exit, processes }
+        Self {
+            version: VERSION,
+            complete: true,
+            kernels: 0,
+            findings: Vec::new(),
+            repeats: Vec::new(),
+            mappings_at_exit: Vec::new(),
+            processes: Vec::new(),
+        }
     }
 }
 
@@ -171,6 +181,14 @@ impl Report {
         // A file system without locks still has the content.
         _ = file.lock_shared();
         Self::parse(io::read_to_string(&file)?.as_bytes())
+    }
+
+    /// As [`Report::read`], for a file that no process makes unless it has something to add.
+    pub fn read_or_empty(path: &Path) -> io::Result<Self> {
+        match Self::read(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            report => report,
+        }
     }
 
     fn parse(bytes: &[u8]) -> io::Result<Self> {
@@ -215,9 +233,32 @@ impl Report {
     pub fn add(&mut self, finding: Finding) {
         let key = finding.key();
         match self.findings.iter_mut().find(|earlier| earlier.key() == key) {
-            Some(earlier) => earlier.pids.extend(finding.pids),
+            Some(earlier) => {
+                earlier.pids.extend(&finding.pids);
+                self.add_repeat(finding);
+            }
             None => self.findings.push(finding),
         }
+    }
+
+    /// Keeps a repeat of a finding, unless the report has one of its kind on the same lines.
+    pub fn add_repeat(&mut self, repeat: Finding) {
+        let is_alike = |it: &Finding| {
+            (it.kind, &it.file, it.line, &it.other)
+                == (repeat.kind, &repeat.file, repeat.line, &repeat.other)
+        };
+        if !self.findings.iter().chain(&self.repeats).any(is_alike) {
+            self.repeats.push(repeat);
+        }
+    }
+
+    /// Adds all that another run has found.
+    pub fn merge(&mut self, other: Self) {
+        self.complete &= other.complete;
+        self.kernels += other.kernels;
+        other.findings.into_iter().for_each(|finding| self.add(finding));
+        other.repeats.into_iter().for_each(|repeat| self.add_repeat(repeat));
+        self.mappings_at_exit.extend(other.mappings_at_exit);
     }
 }
 

@@ -123,7 +123,7 @@ fn explain(raw: RawFinding, shown: &mut Vec<Key>) -> bool {
             shown.push(finding.key());
             ending::add_to_report(|report| report.add(*finding));
         }
-        Ok(Verdict::Repeat) => {}
+        Ok(Verdict::Repeat(finding)) => ending::add_to_report(|report| report.add_repeat(*finding)),
         Ok(verdict @ (Verdict::Suppressed | Verdict::Harmless)) => {
             tally::uncount(Count::Findings);
             if matches!(verdict, Verdict::Suppressed) {

@@ -44,7 +44,7 @@ fn judge(Request { raw, shown, suppressions }: Request) -> Verdict {
     // The checker may have shown the access that then crashed, and it has its own name for the data.
     let key = finding.key();
     if shown.iter().any(|it| it.place == key.place && (is_crash || it.variable == key.variable)) {
-        return Verdict::Repeat;
+        return Verdict::Repeat(Box::new(finding));
     }
     let styled = render::render(&finding, other.as_deref());
     finding.rendered = anstream::adapter::strip_str(&styled).to_string();
