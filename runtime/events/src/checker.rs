@@ -95,6 +95,21 @@ impl GpuChecker {
     }
 }
 
+/// What an uninstrumented library does with a buffer of the program's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum BufferUse {
+    /// It passes the bytes on without looking at them, so they may be undefined.
+    Copy,
+    /// It looks at their values.
+    Compute {
+        /// The size of each value, which is not zero. A value is undefined only if all its bytes are.
+        element: usize,
+    },
+    /// It writes them.
+    Write,
+}
+
 /// What [`Checker::send`] or [`GpuChecker::number`] has encoded.
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     postcard::from_bytes(bytes).ok()

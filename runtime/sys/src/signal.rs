@@ -30,6 +30,20 @@ pub unsafe fn catch(signal: c_int, handler: Handler) {
     unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
 }
 
+/// Runs `work`, and then puts back the handlers that `signals` had. A library that is loaded or started
+/// may install handlers of its own, as UCX does to print a backtrace, and those would hide a finding.
+pub fn keeping_handlers<T, const N: usize>(signals: [c_int; N], work: impl FnOnce() -> T) -> T {
+    let before = signals.map(action);
+    let outcome = work();
+    for (signal, before) in signals.into_iter().zip(before) {
+        if ![libc::SIG_DFL, libc::SIG_IGN].contains(&before.sa_sigaction) {
+            // SAFETY: this handler was installed in just this way a moment ago.
+            unsafe { libc::sigaction(signal, &before, std::ptr::null_mut()) };
+        }
+    }
+    outcome
+}
+
 /// What a thread was doing when it raised a signal.
 #[derive(Clone, Copy, Debug)]
 pub struct Interrupted {

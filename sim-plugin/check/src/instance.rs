@@ -194,6 +194,9 @@ pub fn synchronise<'a>(
         let event = event(thread)?;
         ENGINE.synchronise(&mut thread.state, event)
     };
+    if crate::allocator::is_running() {
+        return None;
+    }
     keeping_errno(|| with_thread(step))?
 }
 

@@ -1,31 +1,31 @@
 //! The functions of the C library that the checker stands in front of.
 //!
-//! The allocator tells the extent of each object on the heap, and when it is gone. Threads and locks
-//! tell what happens before what. Input counts as a write, and `main` marks the end of the constructors.
+//! Threads and locks tell what happens before what, and `main` marks the end of the constructors.
 
-use std::alloc::{GlobalAlloc, Layout};
-use std::ffi::{c_int, c_void};
-use std::ops::Range;
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use simrun_check_engine::{Access, SyncEvent};
+use simrun_check_engine::SyncEvent;
 use simrun_sys::loaded;
 
 use crate::instance::{
-    ENGINE, IS_INTERPOSING, IS_OFF, give_up, host_access, keeping_errno, reset_after_fork,
-    synchronise, with_thread,
+    ENGINE, IS_INTERPOSING, give_up, keeping_errno, reset_after_fork, synchronise, with_thread,
 };
 
 /// The function of this name that the program would call without the checker.
 macro_rules! next {
     ($name:expr, $type:ty) => {{
         static FOUND: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        std::mem::transmute::<usize, $type>(find_next(&FOUND, concat!($name, "\0")))
+        std::mem::transmute::<usize, $type>($crate::interposers::find_next(
+            &FOUND,
+            concat!($name, "\0"),
+        ))
     }};
 }
+pub(crate) use next;
 
 #[inline]
-fn find_next(found: &AtomicUsize, name: &str) -> usize {
+pub fn find_next(found: &AtomicUsize, name: &str) -> usize {
     if found.load(Relaxed) == 0 {
         // glibc before 2.36 would give the oldest version of a condition variable's functions.
         let is_versioned = ["pthread_cond_wait\0", "pthread_cond_timedwait\0"].contains(&name);
@@ -64,132 +64,13 @@ fn find_in_runtimes(name: &str) -> usize {
     found.unwrap_or_else(|| give_up(format_args!("find {}", name.trim_end_matches('\0'))))
 }
 
-type Memory = *mut c_void;
-
-unsafe extern "C" {
-    fn __libc_memalign(align: usize, len: usize) -> Memory;
-    fn __libc_calloc(count: usize, len: usize) -> Memory;
-    fn __libc_free(memory: Memory);
-}
-
-/// The checker's own memory, which must not come through the functions below.
-struct OwnAllocator;
-
-#[global_allocator]
-static ALLOCATOR: OwnAllocator = OwnAllocator;
-
-// SAFETY: these are glibc's allocator, whose `calloc` aligns to 16 bytes.
-unsafe impl GlobalAlloc for OwnAllocator {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: a layout's alignment is a power of two.
-        unsafe { __libc_memalign(layout.align(), layout.size()).cast() }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: what is filled has just been allocated.
-        unsafe {
-            if layout.align() <= 16 {
-                return __libc_calloc(1, layout.size()).cast();
-            }
-            let memory = self.alloc(layout);
-            memory.as_mut().inspect(|_| memory.write_bytes(0, layout.size()));
-            memory
-        }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, _: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { __libc_free(memory.cast()) }
-    }
-}
-
-/// An object is followed only if its `free` will come here too.
-fn is_followed(memory: Memory) -> bool {
-    !memory.is_null() && IS_INTERPOSING.load(Relaxed) && !IS_OFF.load(Relaxed)
-}
-
-fn allocated(memory: Memory, len: usize) -> Memory {
-    if is_followed(memory) {
-        ENGINE.add_heap_object(memory.addr(), len);
-    }
-    memory
-}
-
-fn freed(memory: Memory) {
-    is_followed(memory).then(|| ENGINE.remove_heap_object(memory.addr()).map(release));
-}
-
-fn release(bytes: Range<usize>) {
-    if ENGINE.watches(bytes.start, bytes.len()) {
-        keeping_errno(|| with_thread(|thread| ENGINE.release(&mut thread.state, bytes)));
-    }
-}
-
-macro_rules! allocators {
-    ($($name:ident($($argument:ident),*) => $len:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: usize),*) -> Memory {
-            // SAFETY: the program asked for this.
-            allocated(unsafe { next!(stringify!($name), unsafe extern "C" fn($($argument: usize),*) -> Memory)($($argument),*) }, $len)
-        }
-    )*};
-}
-
-allocators! {
-    malloc(len) => len;
-    calloc(count, len) => count.wrapping_mul(len);
-    aligned_alloc(align, len) => len;
-    memalign(align, len) => len;
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn posix_memalign(memory: *mut Memory, align: usize, len: usize) -> c_int {
-    // SAFETY: the program asked for this.
-    unsafe {
-        let error = next!(
-            "posix_memalign",
-            unsafe extern "C" fn(*mut Memory, usize, usize) -> c_int
-        )(memory, align, len);
-        if error == 0 {
-            allocated(*memory, len);
-        }
-        error
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn realloc(memory: Memory, len: usize) -> Memory {
-    freed(memory);
-    // SAFETY: the program asked for this.
-    allocated(
-        unsafe { next!("realloc", unsafe extern "C" fn(Memory, usize) -> Memory)(memory, len) },
-        len,
-    )
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn free(memory: Memory) {
-    // `dlsym` itself frees null, and may be looking this function up.
-    if !memory.is_null() {
-        freed(memory);
-        // SAFETY: the program asked for this.
-        unsafe { next!("free", unsafe extern "C" fn(Memory))(memory) }
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn munmap(memory: Memory, len: usize) -> c_int {
-    release(memory.addr()..memory.addr().saturating_add(len));
-    // SAFETY: the program asked for this.
-    unsafe { next!("munmap", unsafe extern "C" fn(Memory, usize) -> c_int)(memory, len) }
-}
-
 type Main = unsafe extern "C-unwind" fn(c_int, usize, usize) -> c_int;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
+        crate::allocator::prepare();
         let is_ours = |name| {
             loaded::symbol(name).is_some_and(|it| loaded::this_object().holds(it.addr().get()))
         };
@@ -246,7 +127,7 @@ macro_rules! inputs {
                 // SAFETY: the program asked for this.
                 let result = unsafe { next!($name, unsafe extern "C-unwind" fn($($argument: usize),*) -> isize)($($argument),*) };
                 let $result = result.max(0) as usize;
-                host_access(Access::new($start, $len, true, caller));
+                crate::library::writes($start, $len, caller);
                 result
             }
             with_caller!($name, "r8", body);

@@ -3,7 +3,8 @@
 //! It holds one instance of `simrun-check-engine`, and translates for it what the program does:
 //!
 //! - `instrumentation` takes the calls that the compiler has put before each access.
-//! - `interposers` stand in front of the C library's allocator, threads, locks and input.
+//! - `allocator` and `interposers` stand in front of the C library's allocator, threads and locks.
+//! - `library` takes the buffers that the program hands to uninstrumented libraries.
 //! - `ompt` takes libomp's callbacks about regions, tasks and locks.
 //! - `virtual_gpu` takes the accesses of kernels that the virtual GPU runs.
 //! - `instance` holds the engine, takes the runtime's events, and is the engine's view of the process.
@@ -26,14 +27,19 @@ macro_rules! with_caller {
     };
 }
 
-mod call_paths;
 // A test program must keep its own `malloc` and threads.
+#[cfg(not(test))]
+mod allocator;
+mod call_paths;
 #[cfg(not(test))]
 mod instance;
 #[cfg(not(test))]
 mod instrumentation;
 #[cfg(not(test))]
 mod interposers;
+#[cfg(not(test))]
+#[allow(dead_code)]
+mod library;
 #[cfg(not(test))]
 mod ompt;
 #[cfg(not(test))]

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use simrun_events::findings::Report;
 
+use crate::mpi::MPICH;
 use crate::sandbox::{Ran, Sandbox};
 
 pub const DEFECTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/defects");
@@ -13,7 +14,7 @@ pub const DEFECTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/defects
 ///
 /// The comment at its head names its `finding`, and what it `needs` of `check`, `gpu` and a level of
 /// optimisation. It may name the only `compiler` that shows it, its `variable`, and a part of the `help`,
-/// which its twin follows.
+/// which its twin follows. A program with a number of `ranks` is built for MPICH and started by it.
 struct Defect {
     main: PathBuf,
     library: Option<PathBuf>,
@@ -67,14 +68,18 @@ impl Defect {
             let ran = Ran::of(sandbox.command(&line).arg(source).args(rest.split(' ')));
             assert_eq!(ran.status, Some(0), "{line} {}: {}", source.display(), ran.shown());
         };
-        if let Some(library) = &self.library {
+        let ranks = field(&self.source, "ranks");
+        if ranks.is_some() {
+            build(&self.main, &format!("-o main {}", MPICH.flags()));
+        } else if let Some(library) = &self.library {
             build(library, "-fPIC -shared -o libpart.so");
             build(&self.main, "-o main -L. -lpart -Wl,-rpath,$ORIGIN");
         } else {
             build(&self.main, "-o main");
         }
         let exec = format!("simrun exec {check} --isolation {isolation} --report report.json");
-        let ran = sandbox.run(&format!("timeout 120 {exec} ./main"));
+        let launcher = ranks.map(|ranks| MPICH.launcher(ranks)).unwrap_or_default();
+        let ran = sandbox.run(&format!("timeout 120 {exec} {launcher} ./main"));
         (ran, Report::read(&sandbox.path("report.json")).unwrap())
     }
 
@@ -149,10 +154,22 @@ impl Setup {
 
 /// Each program in `tests/no_defects` does what looks like a mistake, and is none.
 fn passes_correct_programs(clang: u32, flags: &str, isolation: &str) {
-    let (sandbox, programs) = (Sandbox::new(), format!("{DEFECTS}/../no_defects"));
-    let line = format!("env SIMRUN_CC=clang-{clang} simrun test --isolation {isolation}");
-    Ran::of(sandbox.command(&line).args([&programs, "--", "--check", "-g"]).args(flags.split(' ')))
-        .success();
+    let (sandbox, simrun) = (Sandbox::new(), format!("env SIMRUN_CC=clang-{clang} simrun"));
+    let mut without_mpi = Vec::new();
+    for entry in fs::read_dir(format!("{DEFECTS}/../no_defects")).unwrap() {
+        let path = entry.unwrap().path();
+        let source = fs::read_to_string(&path).unwrap_or_default();
+        let Some(ranks) = field(&source, "ranks") else {
+            without_mpi.push(path);
+            continue;
+        };
+        let build = format!("{simrun} cc --check -g {flags} -o main {}", MPICH.flags());
+        Ran::of(sandbox.command(&build).arg(&path)).success();
+        let exec = format!("timeout 120 simrun exec --isolation {isolation}");
+        sandbox.run(&format!("{exec} {} ./main", MPICH.launcher(ranks))).success();
+    }
+    let mut test = sandbox.command(&format!("{simrun} test --isolation {isolation}"));
+    Ran::of(test.args(without_mpi).args(["--", "--check", "-g"]).args(flags.split(' '))).success();
 }
 
 #[test]

@@ -1,8 +1,34 @@
 //! `examples/mpi` under MPICH.
 
+use std::fmt::Display;
+use std::process::Command;
+
 use serde_json::Value;
 
 use crate::sandbox::{Ran, Sandbox, eventually};
+
+/// One of Debian's MPI libraries.
+pub struct Mpi {
+    /// What follows the dot in the names of its commands.
+    name: &'static str,
+    /// The variables with which its ranks talk through shared memory alone, on any machine.
+    variables: &'static str,
+}
+
+pub const MPICH: Mpi = Mpi { name: "mpich", variables: "UCX_TLS=self,sm" };
+
+impl Mpi {
+    /// What its wrapper adds to a C compiler's command.
+    pub fn flags(&self) -> String {
+        let shown = Ran::of(Command::new(format!("mpicc.{}", self.name)).arg("-show")).success();
+        shown.trim().split_once(' ').unwrap().1.to_owned()
+    }
+
+    /// The start of a command that runs a program on several ranks.
+    pub fn launcher(&self, ranks: impl Display) -> String {
+        format!("env {} mpiexec.{} -n {ranks}", self.variables, self.name)
+    }
+}
 
 /// Ranks 1 and 3 each make a mistake. Given an argument, rank 2 then fails while the rest wait.
 const MISTAKEN: &str = "#include <mpi.h>

@@ -111,7 +111,7 @@ impl<P: Program> Engine<P> {
         }
     }
 
-    fn begin(
+    pub(crate) fn begin(
         &self,
         thread: &ThreadOrder,
         device: u32,
@@ -185,11 +185,17 @@ impl<P: Program> Engine<P> {
         }
     }
 
-    fn record(&self, construct: &mut Construct, device: Option<u32>, run: Run, role: Role) {
+    pub(crate) fn record(
+        &self,
+        construct: &mut Construct,
+        device: Option<u32>,
+        run: Run,
+        role: Role,
+    ) {
         construct.record((&self.mappings.read(), &self.memory), device, run, role);
     }
 
-    fn end(&self, thread: &mut ThreadOrder, construct: Construct) {
+    pub(crate) fn end(&self, thread: &mut ThreadOrder, construct: Construct) {
         if construct.is_recorded {
             let (actor, accesses) = construct.into_segment(thread.nowait.is_some());
             self.report_races(self.order.add_construct(thread, actor, accesses));
@@ -260,7 +266,7 @@ impl<P: Program> Engine<P> {
     }
 
     /// Follows a copy, or a fill if it has no source. Outside a construct, it is a routine's.
-    fn copy(
+    pub(crate) fn copy(
         &self,
         thread: &mut ThreadOrder,
         construct: Option<&mut Construct>,

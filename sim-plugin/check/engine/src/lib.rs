@@ -16,6 +16,7 @@ mod engine;
 mod events;
 mod history;
 mod host;
+mod library;
 mod mapping;
 mod messages;
 mod order;

@@ -13,7 +13,7 @@ use crate::platform::Access;
 use crate::table::Table;
 
 /// A variable's name as a sentence gives it, and as a clause does.
-fn names(variable: Option<&Variable>) -> (String, &str) {
+pub fn names(variable: Option<&Variable>) -> (String, &str) {
     match variable.and_then(|variable| variable.name.as_deref()) {
         Some(name) => (format!("`{name}`"), name),
         None => ("the data".into(), "..."),

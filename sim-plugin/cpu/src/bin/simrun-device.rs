@@ -133,7 +133,8 @@ impl Device {
         }
         // SAFETY: the plugin keeps the loader's contract, and the payload is no longer read.
         unsafe {
-            let reply: Reply = self.loader.handle(request, &payload[values.byte_offset()..]);
+            let handle = || self.loader.handle(request, &payload[values.byte_offset()..]);
+            let reply: Reply = simrun_sys::signal::keeping_handlers(crash::SIGNALS, handle);
             self.channel.write_payload(&[&serde_json::to_vec(&reply)?])
         }
     }

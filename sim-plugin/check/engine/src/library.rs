@@ -1,0 +1,143 @@
+//! Checks what an uninstrumented library, such as MPI, does with the program's buffers.
+//!
+//! One call may use megabytes, of which some are stale, some undefined and the rest right. So a buffer
+//! is cut into stretches of like bytes, and only the doubtful ones are checked as accesses.
+
+use std::ops::Range;
+
+use simrun_events::Directive;
+use simrun_events::checker::BufferUse;
+use simrun_events::findings::{Kind, RawFinding};
+use simrun_plugin_api::Urgency;
+use simrun_sys::{PAGE, lock};
+
+use crate::construct::End;
+use crate::engine::{Engine, Program, Thread};
+use crate::history::Role;
+use crate::mapping::Mapping;
+use crate::platform::{Access, FindingKey};
+use crate::runs::Run;
+use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE, UNDEFINED};
+
+impl<P: Program> Engine<P> {
+    /// Checks a library's use of host bytes that the engine watches, for the call that returns to `caller`.
+    pub fn library_access(
+        &self,
+        thread: &mut Thread,
+        bytes: Range<usize>,
+        how: BufferUse,
+        caller: usize,
+    ) {
+        let read = |bytes: Range<usize>| Access::new(bytes.start, bytes.len(), false, caller);
+        if how == BufferUse::Write {
+            // The write counts as another instruction, so that it is kept apart from the call's reads.
+            return self
+                .host_access(thread, Access::new(bytes.start, bytes.len(), true, caller + 1));
+        }
+        if self.is_recording() {
+            thread.order.record(read(bytes.clone()));
+        }
+        let mut doubtful = Vec::new();
+        for mapping in self.mappings.read().on_host(&bytes) {
+            // What a kernel has written and left undefined is the padding of a struct that it copied.
+            doubtful.extend(stretches(mapping, &bytes, DEVICE_NEWER, UNDEFINED | HOST_UNDEFINED));
+            let BufferUse::Compute { element } = how else { continue };
+            for undefined in stretches(mapping, &bytes, HOST_UNDEFINED, 0) {
+                let first = bytes.start + (undefined.start - bytes.start).next_multiple_of(element);
+                doubtful.extend(Some(first..first + element).filter(|it| it.end <= undefined.end));
+            }
+        }
+        doubtful.into_iter().for_each(|bytes| self.host_access(thread, read(bytes)));
+    }
+
+    /// Checks a library's use of some pieces of one object in device memory, which counts as one copy.
+    pub fn library_access_on_device(
+        &self,
+        thread: &mut Thread,
+        pieces: &[Range<usize>],
+        how: BufferUse,
+        caller: usize,
+    ) {
+        let Some(device) = pieces.first().and_then(|it| self.owner(it.start)) else { return };
+        let order = &mut thread.order;
+        let mut construct = self.begin(order, device, Directive::Update, None);
+        for bytes in pieces {
+            if how == BufferUse::Write {
+                let to = End::Device(device, bytes.start);
+                self.copy(order, Some(&mut construct), None, to, bytes.len());
+            } else {
+                self.check_device_is_current(device, bytes, caller);
+                self.record(
+                    &mut construct,
+                    Some(device),
+                    Run::whole(bytes.clone(), false),
+                    Role::Copy,
+                );
+            }
+        }
+        self.end(order, construct);
+    }
+
+    /// The device that has an allocation or a variable at an address.
+    fn owner(&self, address: usize) -> Option<u32> {
+        (0..self.is_followed.len() as u32).filter(|it| self.follows(*it)).find(|device| {
+            let is_allocated = lock(&self.memory).containing(*device, address).is_some();
+            is_allocated || self.mappings.read().on_device(*device, address).is_some()
+        })
+    }
+
+    /// Reports device bytes whose counterparts the host has changed since they were copied.
+    fn check_device_is_current(&self, device: u32, bytes: &Range<usize>, caller: usize) {
+        let found =
+            self.mappings.read().translate(device, bytes.start).map(|(it, at)| (it.clone(), at));
+        let Some((mapping, start)) = found else { return };
+        let written =
+            stretches(&mapping, &(start..start + bytes.len()), HOST_WROTE | HOST_NEWER, 0);
+        let differs = |written: &Range<usize>| {
+            let mut buffer = [0; PAGE];
+            written.clone().step_by(PAGE).any(|at| {
+                let page = at..written.end.min(at + PAGE);
+                let host = self.program.try_read(at, &mut buffer[..page.len()]);
+                host.is_some() && host != mapping.device_bytes(&self.program, &page)
+            })
+        };
+        let key = FindingKey::new(caller, Kind::StaleRead, mapping.host.start);
+        if !written.is_empty()
+            && self.reported.is_new(&self.program, key, || written.iter().any(differs))
+        {
+            self.program.report(
+                RawFinding { stack: self.stack(), ..stale_on_device(&mapping) },
+                Urgency::Now,
+            );
+        }
+    }
+}
+
+/// The stretches of some host bytes whose states have one of `flags` and none of `unless`.
+fn stretches(mapping: &Mapping, bytes: &Range<usize>, flags: u8, unless: u8) -> Vec<Range<usize>> {
+    let is_chosen = |state: &u8| state & flags != 0 && state & unless == 0;
+    let mut found = Vec::new();
+    mapping.visit(bytes, |mut start, states| {
+        if state::any(states, flags) {
+            for alike in states.chunk_by(|a, b| is_chosen(a) == is_chosen(b)) {
+                found.extend(is_chosen(&alike[0]).then(|| start..start + alike.len()));
+                start += alike.len();
+            }
+        }
+    });
+    found
+}
+
+fn stale_on_device(mapping: &Mapping) -> RawFinding {
+    let (name, item) = crate::messages::names(Some(&mapping.variable));
+    let message = format!(
+        "a library read an old value of {name} from device {}, since the host has changed its own copy",
+        mapping.device
+    );
+    RawFinding {
+        device: Some(mapping.device),
+        variable: Some((*mapping.variable).clone()),
+        help: Some(format!("add `#pragma omp target update to({item})` before this")),
+        ..RawFinding::new(Kind::StaleRead, message)
+    }
+}
