@@ -4,14 +4,14 @@
 //! that never reached a device exits with 0 too. So every process of a run also counts what happened to
 //! it in a [`Tally`], and the verdict rests on both.
 
+use std::fmt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use anyhow::{Context, Result, bail};
-use simrun_events::findings::{Finding, REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
+use simrun_events::findings::{REPORT_VARIABLE, Report, SUPPRESS_VARIABLE};
 use simrun_events::tally::{self, Count, Tally, TallyFile};
 use simrun_sys::libgomp::Offloading;
 use tempfile::TempDir;
@@ -45,8 +45,8 @@ pub struct Run {
 pub struct Outcome {
     /// How its first process ended, and what it printed if that was captured.
     pub finished: Finished,
-    /// Its findings, if it was captured.
-    pub findings: Vec<Finding>,
+    /// What it found, if it was captured.
+    pub report: Report,
     tally: Arc<Tally>,
     is_mandatory: bool,
     /// Whether it has regions from GCC, which must run on the virtual GPU.
@@ -160,11 +160,8 @@ impl Run {
         run.prepare(None)?;
         let has_stragglers = |since_end| since_end < WAIT_FOR_STRAGGLERS && run.file.is_in_use();
         let finished = process::watch_into(&mut run.command, limit, captures, has_stragglers)?;
-        let findings = match Report::read(&report) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
-            report => report.context("cannot read the run's findings")?.findings,
-        };
-        Ok(run.into_outcome(finished, findings))
+        let report = Report::read_or_empty(&report).context("cannot read the run's findings")?;
+        Ok(run.into_outcome(finished, report))
     }
 
     /// Runs it in our place, with our streams and signals. The inner error says that it did not start.
@@ -188,7 +185,7 @@ impl Run {
             }
             std::thread::sleep(Duration::from_micros(200).max(end.elapsed() / 8));
         }
-        Ok(Ok(self.into_outcome(Finished::silent(ending), Vec::new())))
+        Ok(Ok(self.into_outcome(Finished::silent(ending), Report::default())))
     }
 
     /// Tells the program where its tally is, after those of any `outer` supervisors.
@@ -216,7 +213,7 @@ impl Run {
         variables
     }
 
-    fn into_outcome(self, finished: Finished, findings: Vec<Finding>) -> Outcome {
+    fn into_outcome(self, finished: Finished, report: Report) -> Outcome {
         let variables = self.variables();
         let policy =
             variables.get(OFFLOAD_VARIABLE).map(|it| it.to_string_lossy()).unwrap_or_default();
@@ -232,7 +229,7 @@ impl Run {
             && (self.tally.any(Count::GccPrograms) || is_unseen_gcc_program());
         Outcome {
             finished,
-            findings,
+            report,
             tally: self.tally,
             is_mandatory,
             needs_gcc_kernel,
@@ -332,7 +329,8 @@ impl Outcome {
 
     /// The kind and place of each finding.
     pub fn describe_findings(&self) -> String {
-        let described: Vec<_> = self.findings.iter().map(crate::findings::describe).collect();
+        let described: Vec<_> =
+            self.report.findings.iter().map(crate::findings::describe).collect();
         match described.is_empty() {
             true => "a finding that is not in this run's report".into(),
             false => described.join(", "),

@@ -10,7 +10,7 @@ use simrun_events::findings::{EXIT_STATUS, REPORT_VARIABLE, SUPPRESS_VARIABLE};
 use simrun_events::tally::{Count, Tally};
 
 use crate::environment::{self, DeviceOptions, Variables};
-use crate::findings::{self, SuppressOption, SuppressionFile};
+use crate::findings::{self, ExportOptions, RunExports, SuppressOption, SuppressionFile};
 use crate::process::{self, Ending, Finisher};
 use crate::profile::{Observer, ViewOptions};
 use crate::run::{Outcome, RACES_NEED_GPU, Run};
@@ -24,6 +24,8 @@ pub struct Options {
     /// Write the findings, and the mappings left at exit, to this file as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    #[command(flatten)]
+    exports: ExportOptions,
     #[command(flatten)]
     suppress: SuppressOption,
     #[command(flatten)]
@@ -43,13 +45,18 @@ pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
         suppressions.map(|path| SuppressionFile::open(path, &mut variables)).transpose()?;
     let report = options.report.as_deref().map(outputs::for_this_rank);
     options.check_outputs(report.as_deref(), &variables)?;
+    let exports = options.exports.open(suppressions.as_ref())?;
     let report = report.as_deref().map(findings::begin_report).transpose()?;
     variables.extend(report.iter().map(|path| (REPORT_VARIABLE.into(), path.into())));
+    let exports = match process::is_debugged() && !exports.has_files() {
+        true => None,
+        false => RunExports::new(exports, report.as_deref(), &mut variables)?,
+    };
     let observer = Observer::new(&options.views, prints_profile, &mut variables)?;
 
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
-    if observer.is_none() && process::is_debugged() {
+    if observer.is_none() && exports.is_none() && process::is_debugged() {
         if let Some(file) = suppressions.as_ref().and_then(|it| it.in_memory.as_ref()) {
             rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
         }
@@ -57,20 +64,21 @@ pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
     }
     let run = Run::new(command, &variables)?;
     let tally = run.tally();
-    let write = |observer| write_files(observer, report.as_deref(), &tally, &options.command);
-    let (observer, finisher) = if observer.is_some() || report.is_some() {
-        let finish = |observer| write(observer).unwrap_or_else(|error| text::report_error(&error));
+    let files = Files { report, observer, exports };
+    let write = |files: Files| files.write(&tally, &options.command);
+    let (files, finisher) = if files.are_wanted() {
+        let finish = |files| write(files).unwrap_or_else(|error| text::report_error(&error));
         // SAFETY: this command has started no thread.
-        let (observer, finisher) = unsafe { Finisher::start(observer, prints_profile, finish) }?;
-        (observer, Some(finisher))
+        let (files, finisher) = unsafe { Finisher::start(files, prints_profile, finish) }?;
+        (files, Some(finisher))
     } else {
-        (None, None)
+        (files, None)
     };
     let outcome = match run.supervise(prints_profile)? {
         Ok(outcome) => outcome,
         Err(not_started) => return Ok(not_started.report()),
     };
-    let written = write(observer);
+    let written = write(files);
     drop(finisher);
     if let Some(path) = inherited.filter(|_| outcome.has(Count::Suppressed)) {
         text::warn(format_args!(
@@ -87,18 +95,26 @@ pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
     Ok(conclude(&outcome, checked))
 }
 
-fn write_files(
+/// What is written when the program has ended, or when we are killed.
+struct Files {
+    report: Option<PathBuf>,
     observer: Option<Observer>,
-    report: Option<&Path>,
-    tally: &Tally,
-    command: &[OsString],
-) -> Result<()> {
-    let end = |path| {
-        findings::end_report(path, tally.get(Count::Kernels), !tally.any(Count::LostRecords))
-    };
-    // One that cannot be written does not cost the other.
-    let ended = report.map_or(Ok(()), end);
-    ended.and(observer.map_or(Ok(()), |observer| observer.show(command)))
+    exports: Option<RunExports>,
+}
+
+impl Files {
+    fn are_wanted(&self) -> bool {
+        self.report.is_some() || self.observer.is_some() || self.exports.is_some()
+    }
+
+    fn write(self, tally: &Tally, command: &[OsString]) -> Result<()> {
+        let (kernels, is_complete) = (tally.get(Count::Kernels), !tally.any(Count::LostRecords));
+        // One that cannot be written does not cost the others.
+        let ended =
+            self.report.map_or(Ok(()), |it| findings::end_report(&it, kernels, is_complete));
+        let shown = self.observer.map_or(Ok(()), |observer| observer.show(command));
+        ended.and(shown).and(self.exports.map_or(Ok(()), |exports| exports.write(tally)))
+    }
 }
 
 /// The exit status of a command that has run a program in its own place. `check` finds what else the
@@ -145,8 +161,8 @@ pub fn conclude(outcome: &Outcome, check: impl FnOnce() -> Result<()>) -> ExitCo
 impl Options {
     fn check_outputs(&self, report: Option<&Path>, variables: &Variables) -> Result<()> {
         let inherited = || environment::value_of(variables, REPORT_VARIABLE).map(PathBuf::from);
-        let mut files = self.views.files();
-        // An inherited report is its owner's business, unless a view is to go to the same file.
+        let mut files = [self.views.files(), self.exports.files()].concat();
+        // An inherited report is its owner's business, unless other output is to go to the same file.
         let report =
             report.map(Path::to_owned).or_else(|| inherited().filter(|_| !files.is_empty()));
         files.extend(report.map(|path| (outputs::REPORT, path)));

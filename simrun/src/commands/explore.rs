@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anstream::{print, println};
@@ -15,9 +16,9 @@ use crate::environment::HELPERS_VARIABLE;
 use crate::process::Ending;
 use crate::run::Verdict;
 use crate::text::{self, BAD, GOOD, counted, printable};
-use crate::{cache, parallel};
+use crate::{cache, parallel, process};
 
-/// The most outcomes that are told apart. Output with a timing in it gives one for each seed.
+/// The most outcomes that are told apart.
 const MAX_OUTCOMES: usize = 5;
 
 /// The most seeds that are listed for an outcome.
@@ -38,7 +39,7 @@ pub struct Options {
 /// Runs that ended alike and printed the same.
 struct Group {
     /// That of the first seed, or else the run with nothing varied.
-    run: Attempt,
+    run: Arc<Attempt>,
     /// The variables of that run.
     env: BTreeMap<String, String>,
     seeds: Vec<u64>,
@@ -51,15 +52,27 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     if plain.outcome.verdict() == Verdict::Passed || !plain.outcome.has(Count::Loads) {
         trial.ensure_worth_repeating(&plain.outcome)?;
     }
+    let (plain, env) = (Arc::new(plain), trial.env.clone());
     let mut outcomes =
-        vec![Group { run: plain, env: trial.env.clone(), seeds: Vec::new(), is_plain: true }];
+        vec![Group { run: Arc::clone(&plain), env, seeds: Vec::new(), is_plain: true }];
     let first = u64::from(options.seed);
     let seeds = options.trial.shard.select((first..first + u64::from(options.seeds)).collect());
 
     let progress = text::progress(seeds.len(), "seeds")?;
     let (mut unsorted, mut sorted) = (0, Ok(()));
     let needs_helpers = AtomicBool::new(false);
-    let work = |seed: &u64| try_seed(&trial, *seed, &needs_helpers).inspect(|_| progress.inc(1));
+    let work = |seed: &u64| {
+        let (run, env) = try_seed(&trial, *seed, &needs_helpers)?;
+        let have_passed = [&run, &*plain].iter().all(|it| it.outcome.verdict() == Verdict::Passed);
+        if have_passed && trial.difference(&plain, &run)?.is_some() {
+            let both = "two runs with the same order of device operations";
+            trial.ensure_steady(&run, both, || {
+                replay(&trial, &record(&trial, *seed, &run, &env)?)
+            })?;
+        }
+        progress.inc(1);
+        Ok((Arc::new(run), env))
+    };
     parallel::in_order(&seeds, trial.jobs(), work, |seed, (run, env)| {
         match sort(&trial, &mut outcomes, *seed, run, env) {
             Ok(found_place) => unsorted += usize::from(!found_place),
@@ -140,12 +153,31 @@ fn try_seed(
     Ok((trial.run(&config, &trial.env)?, trial.env.clone()))
 }
 
+fn record(
+    trial: &Trial,
+    seed: u64,
+    run: &Attempt,
+    env: &BTreeMap<String, String>,
+) -> Result<Recording> {
+    let ranks = run.outcome.observed()?.steps()?;
+    Ok(Recording { config: config_for(trial, seed), env: env.clone(), ranks })
+}
+
+/// Repeats a run in its recorded order. Any other repeat could print something else because of the very
+/// mistake that is being looked for.
+fn replay(trial: &Trial, recording: &Recording) -> Result<Attempt> {
+    let folder = process::scratch_folder()?;
+    let path = trial::save(folder.path(), "recording", "json", &recording.to_json())?;
+    let schedule = Schedule::Replay(path.display().to_string());
+    trial.run(&Config { schedule, ..recording.config.clone() }, &recording.env)
+}
+
 /// Adds a run to its outcome. False if there are too many to make another.
 fn sort(
     trial: &Trial,
     outcomes: &mut Vec<Group>,
     seed: u64,
-    run: Attempt,
+    run: Arc<Attempt>,
     env: BTreeMap<String, String>,
 ) -> Result<bool> {
     for outcome in outcomes.iter_mut() {
@@ -188,8 +220,7 @@ fn report(trial: &Trial, outcome: &Group, good: &Group) -> Result<()> {
         return Ok(());
     };
 
-    let (config, env) = (config_for(trial, seed), env.clone());
-    let recording = Recording { config, env, ranks: run.outcome.observed()?.steps()? };
+    let recording = record(trial, seed, run, env)?;
     let folder = match &trial.options.save {
         Some(folder) => folder.clone(),
         None => cache::recordings()?,

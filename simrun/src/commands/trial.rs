@@ -7,9 +7,10 @@ use std::io::{self, BufRead, BufReader};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use regex_lite::Regex;
 use simrun_events::findings::{CHECK_VARIABLE, SUPPRESS_VARIABLE};
 use simrun_events::tally::Count;
@@ -18,9 +19,9 @@ use simrun_scenario::config::Config;
 
 use super::options::{Shard, parse_timeout};
 use crate::environment::{self, DECISIVE_VARIABLES, DeviceOptions, Variables};
-use crate::findings::{SuppressOption, SuppressionFile};
+use crate::findings::{SuppressOption, SuppressionFile, annotations};
 use crate::parallel;
-use crate::process::Capture;
+use crate::process::{Capture, Ending};
 use crate::run::{Outcome, RACES_NEED_GPU, Run};
 use crate::runtime::Runtime;
 use crate::text::{self, printable};
@@ -64,6 +65,8 @@ pub struct Trial<'a> {
     pub env: BTreeMap<String, String>,
     variables: Variables,
     limit: Duration,
+    /// Whether a run has been repeated, and has printed the same again.
+    is_steady: AtomicBool,
     _suppressions: Option<SuppressionFile>,
 }
 
@@ -96,7 +99,15 @@ impl<'a> Trial<'a> {
                 .with_context(|| format!("cannot make {}", folder.display()))?;
         }
         let limit = options.timeout.unwrap_or(FIRST_TIMEOUT);
-        Ok(Self { options, sim, env, variables, limit, _suppressions })
+        Ok(Self {
+            options,
+            sim,
+            env,
+            variables,
+            limit,
+            is_steady: AtomicBool::new(false),
+            _suppressions,
+        })
     }
 
     pub fn jobs(&self) -> NonZeroUsize {
@@ -146,12 +157,37 @@ impl<'a> Trial<'a> {
         let start = Instant::now();
         let outcome = run.capture(self.limit, [Capture::copying_to(file), Capture::default()])?;
         outcome.ensure_tested()?;
+        annotations::print(&outcome.report.findings);
         Ok(Attempt { outcome, time: start.elapsed(), output: Output::new(stdout) })
     }
 
     /// The first line in which two runs' standard output differs.
     pub fn difference(&self, expected: &Attempt, actual: &Attempt) -> Result<Option<Difference>> {
         Ok(expected.output.difference(&actual.output, &self.options.ignore)?)
+    }
+
+    /// Output that differs between two runs proves nothing if it also differs when one of them is
+    /// repeated, as timings do. So this has `repeat` make `run` again, unless an earlier call has found the
+    /// output steady. `both` names the run and its repeat in the error.
+    pub fn ensure_steady(
+        &self,
+        run: &Attempt,
+        both: &str,
+        repeat: impl FnOnce() -> Result<Attempt>,
+    ) -> Result<()> {
+        if !self.is_steady.load(Relaxed) {
+            let again = repeat()?;
+            if let (Ending::Exited(_), Some(difference)) =
+                (again.outcome.finished.ending, self.difference(run, &again)?)
+            {
+                bail!(
+                    "{both} print different lines; if such lines may vary, as timings do, leave them out with --ignore REGEX\n{}",
+                    difference.to_string().trim_end()
+                );
+            }
+            self.is_steady.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     /// A line for the shell that gives the program to simrun, after these words.

@@ -9,9 +9,8 @@ mod tracks;
 mod waste;
 
 use std::ffi::OsString;
-use std::fs::{File, TryLockError};
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use simrun_events::EventFile;
@@ -24,8 +23,7 @@ use self::process::Process;
 use self::summary::Profile;
 use crate::environment::{self, Variables, value_of};
 use crate::observed::Observed;
-use crate::outputs::{self, for_this_rank, is_special, tagged};
-use crate::text;
+use crate::outputs::{self, Output};
 
 #[derive(clap::Args)]
 pub struct ViewOptions {
@@ -147,48 +145,5 @@ impl Observer {
             text: found.rendered,
         };
         Ok(report.findings.into_iter().map(for_page).collect())
-    }
-}
-
-// A file that is written after a run, and that no other rank or run writes at the same time.
-
-pub struct Output {
-    path: PathBuf,
-    file: File,
-}
-
-impl Output {
-    /// Opens the file before the run, so that a bad path costs no run. It keeps its content until
-    /// `write`.
-    pub fn claim(asked: &Path) -> Result<Self> {
-        let own = for_this_rank(asked);
-        let (mut path, mut number) = (own.clone(), 1);
-        loop {
-            let file = File::options().write(true).create(true).truncate(false).open(&path);
-            let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-            // A file system that has no locks leaves it to the rank to keep files apart.
-            if is_special(&path) || !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-                if number > 1 {
-                    let (taken, path) = (own.display(), path.display());
-                    text::warn(format_args!(
-                        "another run is writing {taken}, so this one writes {path}"
-                    ));
-                }
-                return Ok(Self { path, file });
-            }
-            number += 1;
-            path = tagged(&own, &number.to_string());
-        }
-    }
-
-    /// Replaces the file's content. `write` must flush.
-    pub fn write(&self, write: impl FnOnce(BufWriter<&File>) -> io::Result<()>) -> Result<()> {
-        let replace = || {
-            if self.file.metadata()?.is_file() {
-                self.file.set_len(0)?;
-            }
-            write(BufWriter::with_capacity(1 << 16, &self.file))
-        };
-        replace().with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

@@ -72,3 +72,15 @@ fn a_recording_of_another_version_is_refused() {
         .run("simrun replay r.json true")
         .assert_fails(2, "r.json: it is a recording of version 9");
 }
+
+#[test]
+fn timing_lines_are_told_from_output_that_depends_on_the_order() {
+    let sandbox = built(include_str!("../sources/last_writer.c"));
+    let timed = "-- sh -c './fixed; date +took%N'";
+    let ran = sandbox.run(&format!("simrun explore {timed}"));
+    ran.assert_fails(2, "leave them out with --ignore REGEX\n  expected \"took");
+    assert!(!ran.stdout.contains("DIFFERS"), "{}", ran.shown());
+    sandbox.run(&format!("simrun explore --seeds 4 --ignore ^took {timed}")).success();
+    let ran = sandbox.run("simrun explore -- sh -c './broken; echo $?'");
+    ran.assert_prints(1, "2 different outcomes");
+}

@@ -3,6 +3,7 @@
 mod build_systems;
 mod cache;
 mod cc;
+mod ci;
 mod debugger;
 mod defects;
 mod devices;

@@ -1,9 +1,9 @@
 //! The kinds of mistake.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantNames};
+use strum::{Display, EnumMessage, EnumString, VariantNames};
 
-/// A kind of mistake. Its name is part of the report's format.
+/// A kind of mistake. Its name is part of the report's format, and SARIF files show its description.
 #[derive(
     Clone,
     Copy,
@@ -15,6 +15,7 @@ use strum::{Display, EnumString, VariantNames};
     Serialize,
     Deserialize,
     Display,
+    EnumMessage,
     EnumString,
     VariantNames,
 )]

@@ -33,12 +33,26 @@ impl Suppressions {
             )?;
             Ok(((kind != "*").then(|| kind.parse()).transpose()?, pattern.to_owned()))
         };
-        (text.trim_start_matches('\u{feff}').lines().zip(1..))
-            .map(|(line, number)| (line.split('#').next().unwrap_or(line).trim(), number))
+        (text.lines().map(Self::rule_in).zip(1..))
             .filter(|(line, _)| !line.is_empty())
             .map(|(line, number)| rule(line).map_err(|cause| (number, cause)))
             .collect::<Result<_, _>>()
             .map(Self)
+    }
+
+    /// A line without its comment.
+    pub fn rule_in(line: &str) -> &str {
+        line.split('#').next().unwrap_or(line).trim_start_matches('\u{feff}').trim()
+    }
+
+    /// The rule for a kind and a name. The format has no escapes, so `*` stands in for each character
+    /// that would start a comment, end the line or be trimmed.
+    pub fn rule(kind: Kind, name: &str) -> String {
+        let end = |is_spaced| if is_spaced { "*" } else { "" };
+        let first = end(name.starts_with(char::is_whitespace));
+        let last = end(name.ends_with(char::is_whitespace));
+        let pattern = name.trim().replace(|letter: char| letter == '#' || letter.is_control(), "*");
+        format!("{kind}:{first}{pattern}{last}")
     }
 
     /// Whether a rule names the finding's variable, or a file, line or function on its stack.
@@ -80,6 +94,15 @@ mod tests {
     fn a_star_stands_for_anything() {
         assert!(matches("a*c*e", "abcde") && matches("*.c", "x.c") && matches("a*", "a"));
         assert!(!matches("a*a", "a") && !matches("a", "ab") && !matches("*.c", "x.cc"));
+    }
+
+    #[test]
+    fn a_written_rule_matches_its_name_whatever_that_holds() {
+        for name in ["a b/c#d.c:3", " a\nb*.c:3", "f(int*) ", "x:y.c:3"] {
+            let rules = Suppressions::parse(&Suppressions::rule(Kind::Race, name)).unwrap();
+            let [(Some(Kind::Race), pattern)] = &*rules.0 else { panic!("{rules:?}") };
+            assert!(matches(pattern, name) && !matches(pattern, "other.c:3"), "{pattern}");
+        }
     }
 
     #[test]

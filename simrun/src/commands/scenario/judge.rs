@@ -15,6 +15,7 @@ use super::{
 };
 use crate::builder::Builder;
 use crate::environment::DeviceOptions;
+use crate::findings::annotations;
 use crate::process::{self, Capture, Ending, Finished};
 use crate::run::{NO_DEVICE, Outcome, Run};
 use crate::runtime::Runtime;
@@ -123,7 +124,11 @@ impl Verdict {
         }
         let is_unexpected = outcome.has(Count::Findings) && !expects_finding;
         let expected = expect.findings.as_deref().or(is_unexpected.then_some(&[]));
-        checks.extend(expected.map(|expected| check_findings(expected, &outcome)));
+        let findings = expected.map(|expected| check_findings(expected, &outcome));
+        if findings.as_ref().is_some_and(|check| check.actual.is_some()) {
+            annotations::print(&outcome.report.findings);
+        }
+        checks.extend(findings);
         if outcome.has(Count::Panics) {
             checks.push(Check {
                 expected: "no bug in Simrun".into(),
@@ -192,7 +197,7 @@ fn check_exit(expected: Exit, ending: Ending) -> Check {
 }
 
 fn check_findings(expected: &[simrun_scenario::Finding], outcome: &Outcome) -> Check {
-    let found = &outcome.findings;
+    let found = &outcome.report.findings;
     let is = |found: &Finding, expected: &simrun_scenario::Finding| {
         let is_at = |(file, line): &(_, u32)| {
             found.line == Some(*line)

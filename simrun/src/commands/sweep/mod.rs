@@ -6,11 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anstream::{print, println};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use simrun_events::Event;
 use simrun_events::tally::Count;
 use simrun_scenario::config::{Config, Effect, Fault, Op, When};
@@ -20,7 +18,6 @@ use self::class::{Class, leaked_bytes};
 use super::trial::{self, Attempt, Trial};
 use crate::observed::Observed;
 use crate::parallel;
-use crate::process::Ending;
 use crate::run::Verdict;
 use crate::text::{self, counted, printable};
 
@@ -43,8 +40,6 @@ struct Sweep<'a> {
     trial: Trial<'a>,
     clean: Attempt,
     leaked_when_clean: usize,
-    /// Whether a second clean run has printed the same.
-    is_steady: AtomicBool,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
@@ -73,7 +68,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     println!("The clean run made {operations} at {sites}, and ended with {ending}.");
     let faults = options.trial.shard.select(plan.faults);
     let leaked_when_clean = leaked_bytes(&census)?;
-    let sweep = Sweep { trial, clean, leaked_when_clean, is_steady: AtomicBool::new(false) };
+    let sweep = Sweep { trial, clean, leaked_when_clean };
 
     let progress = text::progress(faults.len(), "runs")?;
     let mut counts = BTreeMap::from([(Class::Handled, 0), (Class::Stopped, 0)]);
@@ -106,7 +101,9 @@ impl Sweep<'_> {
         let leaked = if fault.op == Op::Free { 0 } else { leaked_bytes(&observed)? };
         let class = match Class::of(outcome, difference.is_none()) {
             Class::Wrong if outcome.verdict() == Verdict::Passed => {
-                self.check_steady().map(|()| Class::Wrong)?
+                trial
+                    .ensure_steady(clean, "two clean runs", || trial.run(&trial.sim, &trial.env))?;
+                Class::Wrong
             }
             class if class.is_bad() => class,
             _ if leaked > self.leaked_when_clean => Class::Leak,
@@ -155,23 +152,6 @@ impl Sweep<'_> {
             writeln!(report, "  saved as {}", path.display())?;
         }
         Ok((class, report))
-    }
-
-    /// Output that differs proves nothing if it differs between clean runs too.
-    fn check_steady(&self) -> Result<()> {
-        if !self.is_steady.load(Relaxed) {
-            let again = self.trial.run(&self.trial.sim, &self.trial.env)?;
-            if let (Ending::Exited(_), Some(difference)) =
-                (again.outcome.finished.ending, self.trial.difference(&self.clean, &again)?)
-            {
-                bail!(
-                    "two clean runs print different lines; leave them out with --ignore REGEX\n{}",
-                    difference.to_string().trim_end()
-                );
-            }
-            self.is_steady.store(true, Relaxed);
-        }
-        Ok(())
     }
 }
 

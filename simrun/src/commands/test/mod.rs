@@ -12,6 +12,7 @@ use std::time::Instant;
 use anstream::{print, println};
 use anyhow::{Result, bail};
 use quick_junit::{NonSuccessKind, TestCaseStatus};
+use simrun_events::findings::Report;
 use strum::VariantArray;
 
 use super::junit::Junit;
@@ -20,7 +21,7 @@ use crate::builder::Source;
 use crate::run::{NO_DEVICE, RACES_NEED_GPU};
 use crate::runtime::Runtime;
 use crate::text::{self, NEUTRAL, counted};
-use crate::{BAD_INPUT, environment, parallel};
+use crate::{BAD_INPUT, environment, outputs, parallel};
 pub use options::Options;
 use outcome::{Kind, Outcome};
 use runner::Runner;
@@ -31,15 +32,17 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let runtime = Runtime::unpack()?;
     let runner = Runner::new(options, &tests, &runtime)?;
     let tests = options.shard.select(tests);
-    let mut junit = {
-        let inputs: Vec<_> = paths.iter().map(|path| &**path).collect();
-        options.junit.as_deref().map(|path| Junit::new(path, &inputs)).transpose()?
-    };
+    let inputs: Vec<_> = paths.iter().chain(&options.suppress.suppress).map(|it| &**it).collect();
+    let mut junit = options.junit.as_deref().map(|path| Junit::new(path, &inputs)).transpose()?;
+    let mut files = options.exports.files();
+    files.extend(options.junit.clone().map(|path| (outputs::JUNIT, path)));
+    outputs::check(&files, &inputs)?;
+    let exports = options.exports.open(runner.suppressions.as_ref())?;
 
     let progress = text::progress(tests.len(), "tests")?;
     let start = Instant::now();
     let (mut kinds, mut host_only, mut fired) = (Vec::new(), 0, BTreeSet::new());
-    let mut is_checked_on_cpu = false;
+    let (mut is_checked_on_cpu, mut was_stopped, mut found) = (false, false, Report::default());
     let work = |test: &Source| runner.run(test).inspect(|_| progress.inc(1));
     let jobs = options.jobs.unwrap_or_else(parallel::default_jobs);
     parallel::in_order(&tests, jobs, work, |test, outcome| {
@@ -58,6 +61,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         host_only += usize::from(outcome.is_host_only);
         is_checked_on_cpu |= outcome.is_checked_on_cpu;
         fired.extend(outcome.fired);
+        was_stopped |= outcome.was_stopped;
+        found.complete &= outcome.kind != Kind::Untested;
+        found.merge(outcome.report);
     })?;
     drop(progress);
 
@@ -65,7 +71,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     if is_checked_on_cpu {
         println!("note: {RACES_NEED_GPU}");
     }
-    junit.map_or(Ok(()), |junit| junit.write(start.elapsed()))?;
+    let exported = exports.write(&found, was_stopped);
+    junit.map_or(Ok(()), |junit| junit.write(start.elapsed())).and(exported)?;
     let unfired = options.devices.unfired_faults(&runner.variables, |at| fired.contains(&at))?;
     match environment::describe_unfired(&unfired) {
         _ if unfired.is_empty() => {}

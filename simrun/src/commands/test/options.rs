@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::builder::Flags;
 use crate::commands::options::{Shard, parse_timeout};
 use crate::environment::DeviceOptions;
-use crate::findings::SuppressOption;
+use crate::findings::{ExportOptions, SuppressOption};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,6 +46,8 @@ pub struct Options {
     /// Keep each test's executable, as DIR/TEST/main
     #[arg(long, value_name = "DIR")]
     pub keep: Option<PathBuf>,
+    #[command(flatten)]
+    pub exports: ExportOptions,
     #[command(flatten)]
     pub suppress: SuppressOption,
     #[command(flatten)]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anstyle::Style;
+use simrun_events::findings::Report;
 
 use crate::process::{Ending, Finished};
 use crate::run::Verdict;
@@ -25,6 +26,10 @@ pub struct Outcome {
     pub is_checked_on_cpu: bool,
     /// The positions of the faults that struck it.
     pub fired: Vec<usize>,
+    /// What its run found.
+    pub report: Report,
+    /// Whether the runtime ended it after a finding.
+    pub was_stopped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::VariantArray)]

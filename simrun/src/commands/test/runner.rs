@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use simrun_events::findings::Report;
 use simrun_events::tally::Count;
 
 use super::outcome::{Kind, Outcome};
@@ -22,7 +23,7 @@ pub struct Runner<'a> {
     builder: Builder<'a>,
     pub variables: Variables,
     fault_count: usize,
-    _suppressions: Option<SuppressionFile>,
+    pub suppressions: Option<SuppressionFile>,
     /// The deepest folder that holds every test. Below it, no two have the same path.
     common_folder: PathBuf,
 }
@@ -32,7 +33,7 @@ impl<'a> Runner<'a> {
         let mut variables = options.devices.variables(runtime)?;
         // A test that fell back to the host would pass without testing anything.
         variables.entry(OFFLOAD_VARIABLE.into()).or_insert("mandatory".into());
-        let _suppressions = options.suppress.open(&mut variables)?;
+        let suppressions = options.suppress.open(&mut variables)?;
         let fault_count = environment::sim_of(&variables)?.faults.len();
         let paths = tests.iter().map(real_path).collect::<Result<Vec<_>>>()?;
         let common_folder = paths
@@ -47,7 +48,7 @@ impl<'a> Runner<'a> {
             builder: Builder::new(runtime)?,
             variables,
             fault_count,
-            _suppressions,
+            suppressions,
             common_folder,
         })
     }
@@ -63,6 +64,8 @@ impl<'a> Runner<'a> {
             is_host_only: false,
             is_checked_on_cpu: false,
             fired: Vec::new(),
+            report: Report::default(),
+            was_stopped: false,
         };
         let path = real_path(test)?;
         let scratch = process::scratch_folder()?;
@@ -113,6 +116,8 @@ impl<'a> Runner<'a> {
             is_host_only,
             is_checked_on_cpu,
             fired,
+            was_stopped: kind == Kind::Finding && run.has(Count::Stops),
+            report: run.report,
             ..outcome(kind, reason, run.finished)
         })
     }

@@ -1,4 +1,10 @@
-//! The options about findings: the report, and the user's suppressions.
+//! The options about findings: the report, the user's suppressions, and the forms that CI systems read.
+
+pub mod annotations;
+mod baseline;
+mod export;
+mod repository;
+mod sarif;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,6 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use simrun_events::findings::{Finding, Process, Report, SUPPRESS_VARIABLE, Suppressions};
 use simrun_sys::process::Status;
 
+pub use self::export::{ExportOptions, RunExports};
 use crate::environment::Variables;
 use crate::text;
 
@@ -24,6 +31,7 @@ pub struct SuppressionFile {
     pub path: PathBuf,
     /// Holds them if they came through a pipe, which can be read only once.
     pub in_memory: Option<File>,
+    text: String,
 }
 
 impl SuppressOption {
@@ -51,7 +59,7 @@ impl SuppressionFile {
         let text = Suppressions::read(path).map_err(|cause| anyhow!(cause))?;
         Suppressions::from_text(path, &text).map_err(|cause| anyhow!(cause))?;
         let file = match path.canonicalize().ok().filter(|real| real.is_file()) {
-            Some(path) => Self { path, in_memory: None },
+            Some(path) => Self { path, in_memory: None, text },
             None => {
                 let mut file =
                     File::from(simrun_sys::memory_file(c"simrun-suppressions", text.len())?);
@@ -59,6 +67,7 @@ impl SuppressionFile {
                 Self {
                     path: simrun_sys::process::descriptor_path(file.as_raw_fd())?,
                     in_memory: Some(file),
+                    text,
                 }
             }
         };
@@ -74,6 +83,13 @@ pub fn describe(finding: &Finding) -> String {
         Some((name, line)) => format!("{} at {name}:{line}", finding.kind),
         None => finding.kind.to_string(),
     }
+}
+
+/// A finding's words without its source lines, for a tool that shows them beside the source.
+fn summary(finding: &Finding) -> String {
+    let notes = finding.notes.iter().map(|note| format!("\nnote: {note}"));
+    let help = finding.help.iter().map(|help| format!("\nhelp: {help}"));
+    [finding.message.clone()].into_iter().chain(notes).chain(help).collect()
 }
 
 /// Enters this process in the report, which starts afresh unless it is that of the same run. The report
