@@ -85,6 +85,26 @@ fn both_packages_work_for_an_ordinary_user_away_from_the_checkout() {
         contents.lines().all(|line| line[7..].starts_with('r') && line.contains(" root/root "))
     );
 
+    assert_eq!(names(usr.join("bin")), ["simcc", "simcxx", "simfc", "simrun"]);
+    fs::write(
+        user.path("two.f90"),
+        "n = 0\n!$omp target map(n)\nn = 2\n!$omp end target\nprint *, n\nend\n",
+    )
+    .unwrap();
+    assert_eq!(
+        user.run(&usr, "simfc two.f90 2>log; OMP_TARGET_OFFLOAD=mandatory ./a.out").trim(),
+        "2"
+    );
+
+    // One crate each of the command, the explainer and the virtual GPU, and none that only tests use.
+    let licences = user.run(&usr, r#"cd "$PREFIX/share/simrun/licences"; cat crates.txt rust-*"#);
+    let lists = |name| licences.lines().any(|line| line.starts_with(&format!("{name} ")));
+    assert_eq!(["clap", "gimli", "logos", "proptest"].map(lists), [true, true, true, false]);
+    assert!(
+        licences.contains("Permission is hereby granted")
+            && licences.contains("Rust Standard Library")
+    );
+
     let plugin =
         r#"cc -shared -fPIC -I "$PREFIX/include" "$PREFIX"/share/simrun/examples/plugin/*.c"#;
     user.run(&usr, plugin);
