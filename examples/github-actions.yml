@@ -1,5 +1,5 @@
-# Tests a CMake project's offload code on a runner with no GPU. Copy it to .github/workflows/, and
-# set the repository variables SIMRUN_REPOSITORY (owner/name) and SIMRUN_COMMIT.
+# Tests a CMake project's offload code on a runner with no GPU. Copy it to .github/workflows/, and replace
+# OWNER/simrun@COMMIT with the repository and the commit of the Simrun that it should use.
 name: Offload tests
 
 on: [push, pull_request]
@@ -17,25 +17,13 @@ jobs:
       matrix:
         shard: [1, 2]
     steps:
-      - name: Install clang and CMake
+      - uses: actions/checkout@v4
+      - uses: OWNER/simrun@COMMIT
+      - name: Install CMake
         run: |
           apt-get update
-          apt-get install -y --no-install-recommends clang-19 clang-tools-19 libomp-19-dev cmake
+          apt-get install -y --no-install-recommends cmake
 
-      - id: cache
-        uses: actions/cache@v4
-        with:
-          path: /opt/simrun
-          key: simrun-${{ vars.SIMRUN_COMMIT }}
-      - name: Build Simrun
-        if: steps.cache.outputs.cache-hit != 'true'
-        env:
-          SOURCE: ${{ github.server_url }}/${{ vars.SIMRUN_REPOSITORY }}
-          COMMIT: ${{ vars.SIMRUN_COMMIT }}
-        run: cargo install --locked --root /opt/simrun --git "$SOURCE" --rev "$COMMIT" simrun
-      - run: echo /opt/simrun/bin >> "$GITHUB_PATH"
-
-      - uses: actions/checkout@v4
       - name: Build the project
         run: |
           cmake -B build -DCMAKE_C_COMPILER=simcc -DCMAKE_CXX_COMPILER=simcxx -DCMAKE_BUILD_TYPE=Debug
