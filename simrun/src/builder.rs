@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use crate::environment::{self, Variables};
 use crate::process::{self, Finished};
 use crate::runtime::Runtime;
-use crate::toolchain::{self, Compiler, Language, Request};
+use crate::toolchain::{self, Compiler, Fortran, Language, Request};
 
 /// How long a build may take when the user names no limit.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,8 +24,6 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 pub const EXECUTABLE: &str = "main";
 
 const SCRIPT: &str = "build.sh";
-
-const FORTRAN_ENDINGS: [&str; 7] = ["f", "for", "f90", "f95", "f03", "f08", "f18"];
 
 /// Something that builds into one executable.
 pub enum Source {
@@ -38,10 +36,9 @@ pub enum Source {
 impl Source {
     /// What `path` is, if it is a source at all.
     pub fn of(path: &Path) -> Option<Self> {
-        let ending = path.extension().unwrap_or_default();
         if path.is_dir() {
             path.join(SCRIPT).is_file().then(|| Self::Scripted(path.to_owned()))
-        } else if FORTRAN_ENDINGS.iter().any(|it| ending.eq_ignore_ascii_case(it)) {
+        } else if Fortran::is_source(path) {
             Some(Self::Fortran(path.to_owned()))
         } else {
             Language::of(path).map(|language| Self::File(path.to_owned(), language))

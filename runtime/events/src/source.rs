@@ -28,7 +28,8 @@ fn fields(text: &[u8]) -> Option<[Cow<'_, str>; 3]> {
     let inner = text.strip_prefix(b";")?.strip_suffix(b";;")?;
     let mut parts = inner.rsplitn(4, |&byte| byte == b';').skip(1).map(String::from_utf8_lossy);
     let (line, second, first) = (parts.next()?, parts.next()?, parts.next()?);
-    (first != "unknown").then_some([first, second, line])
+    // flang says `FIRModule` for any file, unless `simrun fc` has corrected that.
+    (!["unknown", "FIRModule"].contains(&&*first)).then_some([first, second, line])
 }
 
 impl<'a> Site<'a> {
@@ -47,12 +48,14 @@ impl<'a> VariableName<'a> {
     /// The item as the clause spells it, if the compiler recorded that.
     pub fn expression(self) -> Option<Cow<'a, str>> {
         // flang puts the file's absolute path first.
-        fields(self.0).map(|[first, second, _]| if first.starts_with('/') { second } else { first })
+        let [first, second, _] = fields(self.0)?;
+        Some(if first.starts_with('/') { second } else { first }).filter(|text| text != "unknown")
     }
 
     /// The text that stands for a symbol of an image.
     pub fn text_for_symbol(symbol: &str) -> Vec<u8> {
-        format!(";{symbol};;0;0;;").into_bytes()
+        let name = simrun_image::unqualified_fortran_name(symbol).unwrap_or_else(|| symbol.into());
+        format!(";{name};;0;0;;").into_bytes()
     }
 }
 
@@ -77,11 +80,14 @@ mod tests {
     #[test]
     fn flang_names_a_variable_after_its_file() {
         assert_eq!(VariableName(b";/src/a.f90;heat(1:n);6;18;;").to_string(), "`heat(1:n)`");
+        assert_eq!(VariableName(&VariableName::text_for_symbol("_QMmEheat")).to_string(), "`heat`");
     }
 
     #[test]
     fn missing_debug_information_is_not_shown() {
         assert_eq!(Site(b";unknown;unknown;0;0;;").describe(), None);
+        assert_eq!(Site(b";FIRModule;s;13;9;;").describe(), None);
+        assert_eq!(VariableName(b";/a.f90;unknown;9;1;;").to_string(), "a variable");
         assert_eq!(VariableName::default().to_string(), "a variable");
         assert_eq!(VariableName(b";p[0:4];a.c;6;18;;").to_string(), "`p[0:4]`");
     }

@@ -3,11 +3,13 @@
 mod container;
 mod entry;
 mod error;
+mod fortran_name;
 mod kernel_name;
 mod target;
 
 pub use container::{clang_versions, first_image_in, unwrap_image};
 pub use entry::{Entry, EntryKind};
 pub use error::ImageError;
+pub use fortran_name::{fortran_name, unqualified_fortran_name};
 pub use kernel_name::{KERNEL_PREFIX, KernelName};
 pub use target::{AmdFeature, AmdTarget, CudaTarget, PTX_SECTION, Target, section_named};

@@ -6,6 +6,7 @@
 pub mod allocator;
 pub mod environment;
 pub mod fork;
+pub mod fortran;
 pub mod gpu;
 pub mod libgomp;
 pub mod libomp;

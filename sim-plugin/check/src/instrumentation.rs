@@ -9,7 +9,7 @@ use simrun_check_engine::{Access, SyncEvent};
 
 use crate::instance::{ENGINE, synchronise};
 
-mod host {
+pub mod host {
     use simrun_check_engine::Access;
 
     pub use crate::instance::host_access as access;
@@ -34,7 +34,7 @@ mod host {
     }
 }
 
-mod device {
+pub mod device {
     use simrun_check_engine::Access;
 
     use crate::instance::device;

@@ -5,6 +5,7 @@
 //! - `instrumentation` takes the calls that the compiler has put before each access.
 //! - `allocator` and `interposers` stand in front of the C library's allocator, threads and locks.
 //! - `library` takes the buffers that the program hands to uninstrumented libraries.
+//! - `fortran` takes those that `simrun fc` has put before calls of Fortran's runtime library.
 //! - `ompt` takes libomp's callbacks about regions, tasks and locks.
 //! - `virtual_gpu` takes the accesses of kernels that the virtual GPU runs.
 //! - `instance` holds the engine, takes the runtime's events, and is the engine's view of the process.
@@ -31,6 +32,8 @@ macro_rules! with_caller {
 #[cfg(not(test))]
 mod allocator;
 mod call_paths;
+#[cfg(not(test))]
+mod fortran;
 #[cfg(not(test))]
 mod instance;
 #[cfg(not(test))]

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 
@@ -13,15 +13,20 @@ use crate::{cache, process, text};
 pub fn run(language: Language, args: &[OsString]) -> Result<ExitCode> {
     let (request, runtime) = (Request::new(args, Path::new("."))?, Runtime::unpack()?);
     let compiler = toolchain::find(language, request.needs_device_runtime(), &runtime)?;
-    Ok(start(compiler.command(language, &request, &runtime)?, &request, &runtime))
+    let mut command = compiler.command(language, &request, &runtime)?;
+    warn_if_exposed(&request, &runtime);
+    Ok(process::replace_with(&mut command))
 }
 
 pub fn run_fortran(args: &[OsString]) -> Result<ExitCode> {
     let (request, runtime) = (Request::new(args, Path::new("."))?, Runtime::unpack()?);
-    Ok(start(Fortran::find(&request)?.command(&request, &runtime)?, &request, &runtime))
+    let compiler = Fortran::find(&request)?;
+    let command = compiler.command(&request, &runtime)?;
+    warn_if_exposed(&request, &runtime);
+    Ok(process::end_like(compiler.run(command, &request)?.into()))
 }
 
-fn start(mut compiler: Command, request: &Request, runtime: &Runtime) -> ExitCode {
+fn warn_if_exposed(request: &Request, runtime: &Runtime) {
     if runtime.is_exposed() && request.links() && cache::is_first_time("warned-exposed") {
         text::warn(format_args!(
             "programs that are linked now start only under \
@@ -32,5 +37,4 @@ fn start(mut compiler: Command, request: &Request, runtime: &Runtime) -> ExitCod
             runtime.folder().display()
         ));
     }
-    process::replace_with(&mut compiler)
 }

@@ -49,6 +49,12 @@ pub enum Ending {
     TimedOut(Duration),
 }
 
+impl From<ExitStatus> for Ending {
+    fn from(status: ExitStatus) -> Self {
+        status.code().map_or(Self::Killed(status.signal().unwrap_or_default()), Self::Exited)
+    }
+}
+
 impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -98,6 +104,12 @@ pub fn replace_with(command: &mut Command) -> ExitCode {
     interrupt::die_if_interrupted();
     let cause = command.exec();
     NotStarted::new(command, cause).report()
+}
+
+/// Runs `command` to its end, with our own input and output.
+pub fn run(command: &mut Command) -> Result<ExitStatus> {
+    interrupt::check()?;
+    command.status().map_err(limits::explain).with_context(|| cannot_run(command))
 }
 
 /// Why a program that was to run in our place did not start.
@@ -176,10 +188,9 @@ pub fn watch_into(
     let end = Instant::now();
     while streams.read(Duration::ZERO)? && end.elapsed() < DRAIN_TIME {}
 
-    let ending = match status.code() {
-        Some(status) => Ending::Exited(status),
-        None if timed_out => Ending::TimedOut(limit),
-        None => Ending::Killed(status.signal().unwrap_or_default()),
+    let ending = match status.into() {
+        Ending::Killed(_) if timed_out => Ending::TimedOut(limit),
+        ending => ending,
     };
     let [stdout, stderr] = streams.captures;
     Ok(Finished { ending, stdout, stderr })
@@ -192,7 +203,7 @@ pub fn scratch_folder() -> Result<TempDir> {
     TempDir::with_prefix_in("simrun-", parent).context("cannot make a temporary folder")
 }
 
-fn cannot_run(command: &Command) -> String {
+pub fn cannot_run(command: &Command) -> String {
     format!("cannot run {}", Path::new(command.get_program()).display())
 }
 

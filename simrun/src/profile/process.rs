@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use simrun_events::{
     DeviceEvent, DeviceName, Event, EventFile, Header, ReadError, Record, UNNUMBERED, Work,
 };
-use simrun_image::KernelName;
+use simrun_image::{KernelName, fortran_name};
 
 use super::activity::{Activity, Kind};
 
@@ -232,6 +232,9 @@ impl<'a> Process<'a> {
 
 /// A site as it is, or the place that a kernel's name gives.
 pub fn place(site: &str) -> Cow<'_, str> {
-    let of_kernel = |KernelName { function, line, .. }| format!("line {line} in {function}").into();
+    let of_kernel = |KernelName { function, line, .. }| {
+        let function = fortran_name(function).unwrap_or_else(|| function.into());
+        format!("line {line} in {function}").into()
+    };
     KernelName::parse(site).map_or(site.into(), of_kernel)
 }

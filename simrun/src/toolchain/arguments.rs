@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::Language;
+use super::{Fortran, Language};
 
 /// Options that stop clang before a full link.
 const NO_LINK: &[&str] = &["-c", "-S", "-E", "-M", "-MM", "-r", "-fsyntax-only", "--precompile"];
@@ -75,7 +75,7 @@ pub struct Arguments(Vec<String>);
 /// What a command line gives the compiler and the linker to read.
 #[derive(Default)]
 pub struct Inputs {
-    /// Whether it has C or C++ to compile.
+    /// Whether it has C, C++ or Fortran to compile.
     pub has_sources: bool,
     /// The other files, such as objects and archives.
     pub files: Vec<PathBuf>,
@@ -151,7 +151,7 @@ impl Arguments {
 
     /// Whether the user builds without OpenMP.
     pub fn disables_openmp(&self) -> bool {
-        self.0.iter().any(|word| word == "-fno-openmp")
+        self.has_exactly("-fno-openmp")
     }
 
     /// Whether NVIDIA's GPUs are among the devices that the user has chosen.
@@ -170,6 +170,11 @@ impl Arguments {
     /// Whether a word starts with `option`.
     pub fn has(&self, option: &str) -> bool {
         self.0.iter().any(|word| word.starts_with(option))
+    }
+
+    /// Whether a word is `option`.
+    pub fn has_exactly(&self, option: &str) -> bool {
+        self.0.iter().any(|word| word == option)
     }
 
     /// Whether clang will link. Libraries added to `-v` or to a lone header would make it try.
@@ -248,13 +253,17 @@ fn options<'a>(
     })
 }
 
-/// Whether clang compiles a file as C or C++, given the `-x` before it.
+/// Whether a file is compiled as C, C++ or Fortran, given the `-x` before it.
 fn is_source(file: &str, language: &str) -> bool {
     match language {
         "none" => {
-            Language::of(Path::new(file)).is_some() || file.ends_with(".i") || file.ends_with(".ii")
+            let path = Path::new(file);
+            Language::of(path).is_some()
+                || Fortran::is_source(path)
+                || file.ends_with(".i")
+                || file.ends_with(".ii")
         }
-        _ => language.starts_with('c'),
+        _ => language.starts_with(['c', 'f']),
     }
 }
 

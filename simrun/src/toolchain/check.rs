@@ -81,18 +81,27 @@ pub fn expand(request: &Request, is_linked: bool) -> Result<Vec<OsString>> {
     expanded.extend(request.options.iter().filter(|option| *option != OPTION).cloned());
     if is_given(&request.options) {
         // These follow the user's `-O2`, which would override them.
-        let options = PASS_OPTIONS.into_iter().flat_map(|it| ["-Xclang", "-mllvm", "-Xclang", it]);
-        let mut flags: Vec<OsString> = options.map(Into::into).collect();
-        if request.device == Device::VirtualGpu {
+        let flags = match request.device {
             // The virtual GPU sees each access by itself, so its code only gets a mark from our ptxas.
-            let for_host = EXACTNESS.map(Into::into).into_iter().chain([passes_in_disguise()?]);
-            flags.extend(for_host.flat_map(|flag| ["-Xarch_host".into(), flag]));
-        } else {
-            flags.extend(["-Xclang", PASSES].into_iter().chain(EXACTNESS).map(Into::into));
-        }
+            Device::VirtualGpu => {
+                let for_host = EXACTNESS.map(Into::into).into_iter().chain([passes_in_disguise()?]);
+                let for_host = for_host.flat_map(|flag| ["-Xarch_host".into(), flag]);
+                pass_options().map(Into::into).chain(for_host).collect()
+            }
+            _ => instrumentation().map(Into::into).collect(),
+        };
         expanded.extend(never_unused(flags));
     }
     Ok(expanded)
+}
+
+/// The options that make clang instrument all that it compiles.
+pub(super) fn instrumentation() -> impl Iterator<Item = &'static str> {
+    pass_options().chain(["-Xclang", PASSES]).chain(EXACTNESS)
+}
+
+fn pass_options() -> impl Iterator<Item = &'static str> {
+    PASS_OPTIONS.into_iter().flat_map(|option| ["-Xclang", "-mllvm", "-Xclang", option])
 }
 
 /// An option that stands for [`PASSES`] and, unlike `-Xclang`, may follow `-Xarch_host`.

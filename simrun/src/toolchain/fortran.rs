@@ -3,16 +3,18 @@
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, bail, ensure};
 use memchr::memmem;
 use simrun_events::findings::CHECK_SYMBOL;
 
+use super::flang::Flang;
 use super::probe::{self, ask};
 use super::request::is_linked;
-use super::{Device, Language, Request, check, gpu};
+use super::{Device, LINE_TABLES, Language, Request, check, gpu};
 use crate::environment::{self, Variables};
+use crate::process;
 use crate::runtime::Runtime;
 
 /// The entry points that flang's kernels call differ from one release to the next.
@@ -32,18 +34,23 @@ const GCC_TARGET: &str = "nvptx-none";
 /// gives each recursive function an alias, which its back end for PTX refuses.
 const GCC_DEVICE_FLAGS: &str = "-lgfortran -lm -latomic -fno-pic";
 
+/// The endings of source files, in either case.
+const ENDINGS: [&str; 10] = ["f", "for", "fpp", "ftn", "f77", "f90", "f95", "f03", "f08", "f18"];
+
 pub enum Fortran {
-    Flang { path: PathBuf, triple: String },
+    Flang(Flang),
     Gfortran { path: PathBuf },
 }
 
 impl Fortran {
+    /// Whether a file is Fortran, by its extension.
+    pub fn is_source(path: &Path) -> bool {
+        path.extension()
+            .is_some_and(|ending| ENDINGS.iter().any(|it| ending.eq_ignore_ascii_case(it)))
+    }
+
     /// The one that `SIMRUN_FC` names, or the first on `PATH` that can build what is asked.
     pub fn find(request: &Request) -> Result<Self> {
-        ensure!(
-            !check::is_given(&request.options) || request.device == Device::VirtualGpu,
-            "there is no --check for Fortran without --gpu: flang 22 cannot instrument loads and stores"
-        );
         if let Some(found) = probe::named_by("SIMRUN_FC", |path| Self::examine(path, request)) {
             return found;
         }
@@ -94,7 +101,14 @@ impl Fortran {
         if request.needs_device_runtime() {
             gpu::device_runtime(&folder.join("../lib"), version)?;
         }
-        Ok(Self::Flang { path: path.into(), triple: triple.into() })
+        let flang = Flang { path: path.into(), triple: triple.into(), tools: folder.into() };
+        ensure!(
+            !check::is_given(&request.options) || flang.clang().exists(),
+            "{} needs {}: install it (on Debian: apt install clang-{FLANG_VERSION})",
+            check::OPTION,
+            flang.clang().display()
+        );
+        Ok(Self::Flang(flang))
     }
 
     fn examine_gfortran(path: &Path, request: &Request) -> Result<Self> {
@@ -117,26 +131,27 @@ impl Fortran {
     /// The command that does what is asked, with all that offloading needs.
     pub fn command(&self, request: &Request, runtime: &Runtime) -> Result<Command> {
         let mut command = match self {
-            Self::Flang { path, triple } => flang_command(path, triple, request, runtime)?,
+            Self::Flang(flang) => flang_command(flang, request, runtime)?,
             Self::Gfortran { path } => gfortran_command(path, request, runtime),
         };
-        if check::is_given(&request.options) {
-            // Kernels become PTX only in the link, which may not be given the option. So each object
-            // records its command line, with an option in it that has no other effect.
-            command.args(match self {
-                Self::Flang { .. } => ["-frecord-command-line".into(), format!("-D{}", mark())],
-                Self::Gfortran { .. } => {
-                    ["-frecord-gcc-switches".into(), format!("-frandom-seed={}", mark())]
-                }
-            });
-        }
         command.args(request.options.iter().filter(|option| *option != check::OPTION));
         command.args(request.files);
         Ok(command)
     }
+
+    /// Runs [`Self::command`], in steps if flang has Fortran to compile.
+    pub fn run(&self, mut command: Command, request: &Request) -> Result<ExitStatus> {
+        let arguments = &request.arguments;
+        match self {
+            Self::Flang(flang) if arguments.inputs().has_sources && !arguments.has("-###") => {
+                flang.build(command, request)
+            }
+            _ => process::run(&mut command),
+        }
+    }
 }
 
-/// The word by which an object, and a program from gfortran, ask for the virtual GPU's checks.
+/// The word by which an object or a program from gfortran asks for the virtual GPU's checks.
 fn mark() -> Cow<'static, str> {
     CHECK_SYMBOL.to_string_lossy()
 }
@@ -151,14 +166,17 @@ fn checks_kernels(request: &Request) -> bool {
         || request.links() && request.arguments.inputs().any(request.base, is_marked_object)
 }
 
-fn flang_command(path: &Path, host: &str, request: &Request, runtime: &Runtime) -> Result<Command> {
+fn flang_command(flang: &Flang, request: &Request, runtime: &Runtime) -> Result<Command> {
     let clang = probe::find(Language::C, false, runtime).context("flang needs clang's libomp")?;
-    let mut command = Command::new(path);
-    // No line tables are added: flang 22 passes the text of each clause without them, and
-    // crashes on some optimised kernels with them.
-    command.args(request.offload_flags(host)).arg(OPENMP_VERSION);
+    let arguments = &request.arguments;
+    let mut command = Command::new(&flang.path);
+    command.args(request.offload_flags(&flang.triple)).arg(OPENMP_VERSION);
+    command.args((!arguments.chooses_debug_level()).then_some(LINE_TABLES));
+    // For the virtual GPU, the option checks the kernels even if no object was compiled with it.
+    let must_check_host = check::is_given(&request.options)
+        && (request.device != Device::VirtualGpu || arguments.inputs().has_sources);
     let has_checker =
-        request.links() && check::needs_checker(false, &request.arguments, request.base)?;
+        request.links() && check::needs_checker(must_check_host, arguments, request.base)?;
     if request.device == Device::VirtualGpu {
         // flang has no --cuda-path, and takes the toolkit whose `ptxas` comes first.
         let mut variables = Variables::new();
@@ -185,6 +203,11 @@ fn gfortran_command(path: &Path, request: &Request, runtime: &Runtime) -> Comman
     command.arg(format!("-foffload={GCC_TARGET}"));
     command.arg(format!("-foffload-options={GCC_TARGET}={GCC_DEVICE_FLAGS}"));
     command.args((!request.arguments.chooses_debug_level()).then_some("-g1"));
+    if check::is_given(&request.options) {
+        // Kernels become PTX only in the link, which may not be given the option. So each object
+        // records its command line, with an option in it that has no other effect.
+        command.args(["-frecord-gcc-switches".into(), format!("-frandom-seed={}", mark())]);
+    }
     if request.links() {
         // GCC 12's table of kernels is not position-independent, which the linker warns about.
         command.args((!request.arguments.has("-shared")).then_some("-no-pie"));

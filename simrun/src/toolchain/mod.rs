@@ -3,6 +3,7 @@
 mod arguments;
 pub mod check;
 pub mod cubin;
+mod flang;
 mod fortran;
 mod gpu;
 mod probe;

@@ -6,48 +6,7 @@
 
 use simrun_core::{Error, MapItem, VariableName};
 use simrun_plugin_api::HostAddr;
-
-/// The start of `CFI_cdesc_t`, from the Fortran standard's `ISO_Fortran_binding.h`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Header {
-    data: HostAddr,
-    element_len: usize,
-    _version: i32,
-    rank: u8,
-}
-
-/// `CFI_dim_t`. One for each dimension follows the header.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Bounds {
-    lower: i64,
-    extent: i64,
-    _stride: i64,
-}
-
-/// What a descriptor says about its array.
-pub(super) struct Shape {
-    data: HostAddr,
-    element_len: usize,
-    bounds: Vec<Bounds>,
-}
-
-impl Shape {
-    /// # Safety
-    /// The item's bytes must be readable.
-    pub(super) unsafe fn read(descriptor: &MapItem<'_>) -> Option<Self> {
-        let room = descriptor.len.checked_sub(size_of::<Header>())? / size_of::<Bounds>();
-        let first = (descriptor.begin + size_of::<Header>()).as_ptr::<Bounds>();
-        // SAFETY: the header and the bounds that are read lie within the item.
-        unsafe {
-            let Header { data, element_len, rank, .. } =
-                descriptor.begin.as_ptr::<Header>().read_unaligned();
-            let bounds = (0..room.min(rank.into())).map(|index| first.add(index).read_unaligned());
-            Some(Self { data, element_len, bounds: bounds.collect() })
-        }
-    }
-}
+use simrun_sys::fortran::{Array, Dimension};
 
 /// One subscript. A value is `None` where the text has a variable, or omits an unknown bound.
 #[derive(Clone, Copy)]
@@ -66,7 +25,7 @@ const CHARACTERS: &str =
 pub(super) fn fault(
     name: VariableName<'_>,
     data: &MapItem<'_>,
-    shape: Option<&Shape>,
+    shape: Option<&Array>,
 ) -> Option<Error> {
     let text = name.expression()?;
     let subscripts = subscripts(&text, shape)?;
@@ -109,12 +68,12 @@ pub(super) fn fault(
 
 /// Whether a part of one dimension is followed by several indices of a later one. `unknown` is the
 /// count of the one subscript whose text does not give it.
-fn has_gaps(subscripts: &[Subscript], shape: &Shape, unknown: Option<usize>) -> bool {
+fn has_gaps(subscripts: &[Subscript], shape: &Array, unknown: Option<usize>) -> bool {
     let counts = subscripts.iter().map(|subscript| subscript.count.or(unknown));
-    let is_partial = |(count, bounds): &(Option<usize>, &Bounds)| {
+    let is_partial = |(count, bounds): &(Option<usize>, &Dimension)| {
         count.is_some_and(|count| (count as i64) < bounds.extent)
     };
-    let mut later = counts.zip(&shape.bounds).skip_while(|it| !is_partial(it)).skip(1);
+    let mut later = counts.zip(shape.dimensions()).skip_while(|it| !is_partial(it)).skip(1);
     later.any(|(count, _)| count.is_some_and(|count| count > 1))
 }
 
@@ -129,8 +88,8 @@ fn starts_amid_a_column(subscripts: &[Subscript], data: &MapItem<'_>) -> bool {
 
 /// In an array with a descriptor, flang takes a dimension with a plain subscript to have an extent
 /// of 1. That does no harm if every later dimension starts at its lower bound.
-fn is_misplaced(subscripts: &[Subscript], shape: &Shape, begin: HostAddr) -> bool {
-    let mut dimensions = subscripts.iter().zip(&shape.bounds);
+fn is_misplaced(subscripts: &[Subscript], shape: &Array, begin: HostAddr) -> bool {
+    let mut dimensions = subscripts.iter().zip(shape.dimensions());
     let mut unit = shape.element_len;
     for (subscript, bounds) in dimensions.by_ref() {
         if subscript.is_index && bounds.extent > 1 {
@@ -139,12 +98,12 @@ fn is_misplaced(subscripts: &[Subscript], shape: &Shape, begin: HostAddr) -> boo
         unit = unit.saturating_mul(bounds.extent as usize);
     }
     // Any other start would have moved the address by at least one unit of that dimension.
-    begin.0.wrapping_sub(shape.data.0) >= unit
+    begin.0.wrapping_sub(shape.data) >= unit
         && dimensions.any(|(subscript, bounds)| subscript.first != Some(bounds.lower))
 }
 
 /// The subscripts in the parentheses at the end of `text`.
-fn subscripts(text: &str, shape: Option<&Shape>) -> Option<Vec<Subscript>> {
+fn subscripts(text: &str, shape: Option<&Array>) -> Option<Vec<Subscript>> {
     let inner = text.strip_suffix(')')?;
     // The subscripts, last first, each with the place of its colon.
     let (mut pieces, mut end, mut colon, mut depth) = (Vec::new(), inner.len(), None, 0);
@@ -166,11 +125,11 @@ fn subscripts(text: &str, shape: Option<&Shape>) -> Option<Vec<Subscript>> {
             _ => {}
         }
     }
-    if pieces.is_empty() || shape.is_some_and(|shape| shape.bounds.len() != pieces.len()) {
+    if pieces.is_empty() || shape.is_some_and(|shape| shape.dimensions().len() != pieces.len()) {
         return None;
     }
     let read = |(index, (first, last)): (usize, (&str, Option<&str>))| {
-        let bounds = shape.map(|shape| shape.bounds[index]);
+        let bounds = shape.map(|shape| shape.dimensions()[index]);
         let first = bound(first, bounds.map(|it| it.lower));
         let count = last.map_or(Some(1), |last| {
             let upper = bounds.and_then(|it| it.lower.checked_add(it.extent)?.checked_sub(1));

@@ -11,6 +11,7 @@ mod records;
 
 use simrun_core::{Error, ItemKind, MapFlags, MapItem, Section, Selection};
 use simrun_plugin_api::HostAddr;
+use simrun_sys::fortran::Array;
 
 use self::clause::{Clause, Subscript, Value};
 pub use self::records::Dimension;
@@ -177,7 +178,8 @@ impl Update<'_, '_> {
             let descriptor = (0..index).rev().filter(is_whole).find(|it| describes(*it, index))?;
             let descriptor = &self.items[descriptor];
             // SAFETY: an item that is to be copied is readable.
-            (descriptor.name, Some(unsafe { fortran::Shape::read(descriptor) }?))
+            let shape = unsafe { Array::read(descriptor.begin.as_ptr(), descriptor.len) }?;
+            (descriptor.name, Some(shape))
         } else if (index + 1..count)
             .any(|it| describes(index, it) || parent(bits(it)) == Some(index))
         {

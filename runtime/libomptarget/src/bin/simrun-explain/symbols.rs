@@ -1,6 +1,5 @@
 //! From addresses to functions and source lines.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -28,7 +27,8 @@ const LOOK_BACK: u64 = 64;
 /// A symbol's name as the source has it. The demangler alone would take a C name like `f` for a type.
 pub fn demangle(symbol: &str) -> String {
     match symbol.starts_with('_') {
-        true => addr2line::demangle_auto(symbol.into(), None).into(),
+        true => simrun_image::fortran_name(symbol)
+            .unwrap_or_else(|| addr2line::demangle_auto(symbol.into(), None).into()),
         false => symbol.into(),
     }
 }
@@ -64,9 +64,9 @@ impl Symbols {
         let is_exact =
             |it: &Sym| (it.st_type(), it.st_value, it.st_size) == (STT_OBJECT, start, bytes as u64);
         let name = elf.strtab.get_at(elf.syms.iter().find(is_exact)?.st_name)?;
-        // GCC numbers a function's static variables after a dot, and gfortran puts a module's name first.
-        let name = name.split('.').next()?.rsplit("_MOD_").next()?;
-        Some(demangle(name))
+        // GCC numbers a function's static variables after a dot.
+        let name = name.split('.').next()?;
+        Some(simrun_image::unqualified_fortran_name(name).unwrap_or_else(|| demangle(name)))
     }
 
     /// The offsets of the other calls into the PLT, where the hooks are, that lie near a frame's call.
@@ -113,6 +113,10 @@ impl Symbols {
             .map(|address| object.source_at(address, &bare))
             .find(|frames| frames.first().is_some_and(|frame| frame.line.is_some()));
         let mut frames = with_line.unwrap_or_else(|| vec![bare]);
+        // flang's `main` only calls the main program, which may have been inlined into it.
+        if symbol.is_some_and(|(_, name)| name == "main") && object.has_symbol("_QQmain") {
+            frames.pop();
+        }
         if let (Some(outermost), Some((_, name))) = (frames.last_mut(), symbol) {
             outermost.function = Some(demangle(name));
         }
@@ -143,13 +147,17 @@ impl Object {
         })
     }
 
+    fn has_symbol(&self, name: &str) -> bool {
+        self.elf.syms.iter().any(|symbol| self.elf.strtab.get_at(symbol.st_name) == Some(name))
+    }
+
     fn source_at(&self, address: u64, bare: &SourceFrame) -> Vec<SourceFrame> {
         let found = self.lines.as_ref().map(|lines| lines.find_frames(address).skip_all_loads());
         let Some(Ok(mut found)) = found else { return vec![] };
         let describe = |frame: addr2line::Frame<'_, _>| {
             let place = frame.location.filter(|place| place.line.is_some_and(|line| line > 0));
             SourceFrame {
-                function: frame.function.and_then(|name| name.demangle().ok().map(Cow::into_owned)),
+                function: frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?))),
                 file: place.as_ref().and_then(|place| place.file).map(|it| it.replace("/./", "/")),
                 line: place.as_ref().and_then(|place| place.line),
                 column: place.and_then(|place| place.column).filter(|column| *column > 0),
