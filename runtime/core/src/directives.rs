@@ -148,8 +148,7 @@ fn launch(
         .enter(&mut stream, construct, Directive::Target)
         .map_err(|error| error.note(format!("while mapping for kernel {}", kernel.name())))?;
 
-    let execute =
-        || execute(&mut stream, construct, &mut entered.addresses, (id, kernel.name()), size);
+    let execute = || execute(&mut stream, construct, &mut entered, (id, kernel.name()), size);
     match device.work(|_| Work::Kernel(kernel.name(), size), execute) {
         Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),
         Err(failure) => {
@@ -163,14 +162,17 @@ fn launch(
 fn execute(
     stream: &mut Stream<'_>,
     construct: &Construct<'_>,
-    arguments: &mut [u64],
+    entered: &mut Entered,
     (kernel, name): (KernelId, &str),
     size: LaunchSize,
 ) -> Result<(), Failure> {
+    let arguments = &mut entered.addresses;
     stream.device.slot.loader.translate_function_pointers(construct.items, arguments);
     let convention = construct.convention;
     let queued = stream.launch(&Launch { kernel, arguments, convention, size });
-    let finished = stream.sync_backend();
+    let fetched = (entered.prefetches.iter().take_while(|_| queued.is_ok()))
+        .try_for_each(|result| stream.prefetch(result.address, result.len));
+    let finished = fetched.and(stream.sync_backend());
     let describe = |error| Operation::Kernel(name.to_owned()).failed(error);
     match queued {
         Err(error) if error.kind != ErrorKind::KernelFault => {

@@ -18,6 +18,8 @@ pub(crate) struct Stream<'a> {
     needs_sync: bool,
     uploads: Vec<Vec<u8>>,
     downloads: Vec<Staged>,
+    /// Device memory that has been fetched ahead of the copies that want it, by its address.
+    prefetched: Vec<(DeviceAddr, Vec<u8>)>,
 }
 
 fn copy_failed(route: Route, len: usize, error: plugin::Error) -> Error {
@@ -39,7 +41,8 @@ pub(crate) fn if_supported<T>(result: plugin::Result<T>) -> plugin::Result<Optio
 
 impl<'a> Stream<'a> {
     pub(crate) fn new(device: Active<'a>) -> Self {
-        Self { device, queue: Queue::IDLE, needs_sync: false, uploads: vec![], downloads: vec![] }
+        let (uploads, downloads, prefetched) = Default::default();
+        Self { device, queue: Queue::IDLE, needs_sync: false, uploads, downloads, prefetched }
     }
 
     fn queue(&mut self) -> &mut Queue {
@@ -75,6 +78,10 @@ impl<'a> Stream<'a> {
             Work::Copy(transfers[index].route, Rows::one(transfers[index].len), name(index))
         };
         let together = |stream: &mut Self| {
+            // Each of these copies is offered to the prefetched bytes first.
+            if !stream.prefetched.is_empty() {
+                return Ok(0);
+            }
             // SAFETY: see the top of this module.
             let answer = unsafe { device.backend.copy_many(stream.queue(), transfers) };
             let len = || transfers.iter().map(|it| it.len).sum();
@@ -87,6 +94,9 @@ impl<'a> Stream<'a> {
         };
         let alone = |stream: &mut Self, index: usize| {
             let Transfer { route, len } = transfers[index];
+            if stream.copy_prefetched(route, len) {
+                return Ok(true);
+            }
             // SAFETY: see the top of this module.
             let queued = unsafe { device.backend.copy(stream.queue(), route, len) };
             let queued = queued.map_err(|error| copy_failed(route, len, error));
@@ -206,6 +216,44 @@ impl Drop for Stream<'_> {
     fn drop(&mut self) {
         // Only a path that already has an error to report leaves work behind.
         let _ = self.sync_backend();
+    }
+}
+
+// Results that are fetched behind their kernel. `mapping/prefetch.rs` says which, and why.
+
+impl Stream<'_> {
+    /// Queues a copy into a buffer, which must not be used before the stream has been synced. No event
+    /// tells of it, since it is a copy to the host only once it is used.
+    ///
+    /// It fails only if the device is beyond use. After another error, the later copy asks again.
+    pub(crate) fn prefetch(&mut self, from: DeviceAddr, len: usize) -> plugin::Result<()> {
+        let mut buffer = vec![0; len];
+        let route = Route::FromDevice { from, to: HostAddr::from_ptr(buffer.as_mut_ptr()) };
+        // SAFETY: the stream keeps the buffer until it has been synced.
+        let queued = unsafe { self.device.backend.copy(self.queue(), route, len) };
+        match queued {
+            Ok(()) => self.prefetched.push((from, buffer)),
+            Err(_) => self.uploads.push(buffer),
+        }
+        taken(queued.map(|()| 1)).map(drop)
+    }
+
+    pub(crate) fn forget_prefetched(&mut self) {
+        self.prefetched.clear();
+    }
+
+    /// Makes a copy from the prefetched bytes, if they hold all of it.
+    #[inline]
+    fn copy_prefetched(&mut self, route: Route, len: usize) -> bool {
+        let Route::FromDevice { from, to } = route else { return false };
+        let bytes = (self.prefetched.iter())
+            .find_map(|(start, bytes)| bytes.get(from.0.checked_sub(start.0)?..)?.get(..len));
+        let Some(bytes) = bytes else { return false };
+        // SAFETY: see the top of this module.
+        unsafe { to.as_ptr::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        // A sync completes it as it does any other copy, and costs nothing on an idle queue.
+        self.needs_sync = true;
+        true
     }
 }
 

@@ -69,6 +69,9 @@ enum {
   SIMRUN_CAPABILITY_NO_FALLBACK = 0x40,
   // It gets a number only for libraries that no device without this flag can run.
   SIMRUN_CAPABILITY_LAST_RESORT = 0x80,
+  // A copy to the host can be queued behind a kernel without waiting for that kernel. The runtime
+  // then waits once for a kernel and its small results.
+  SIMRUN_CAPABILITY_QUEUED_KERNELS = 0x100,
 };
 
 typedef struct {

@@ -40,6 +40,9 @@ bitflags::bitflags! {
         const NO_FALLBACK = 0x40;
         /// It gets a number only for libraries that no device without this flag can run.
         const LAST_RESORT = 0x80;
+        /// A copy to the host can be queued behind a kernel without waiting for that kernel. The runtime
+        /// then waits once for a kernel and its small results.
+        const QUEUED_KERNELS = 0x100;
     }
 }
 

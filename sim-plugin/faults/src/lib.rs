@@ -131,6 +131,8 @@ impl<P: Plugin> Plugin for FaultyPlugin<P> {
         let mut devices = self.plugin.devices()?;
         devices.truncate(MAX_DEVICES);
         for (info, settings) in devices.iter_mut().zip(&self.injector.layer.config.devices) {
+            // Each copy must come at its own time and with its variable, to be struck, delayed or ordered.
+            info.capabilities -= Capabilities::QUEUED_KERNELS;
             for (feature, capability) in [
                 (Feature::UnifiedMemory, Capabilities::UNIFIED_MEMORY),
                 (Feature::EmptyImages, Capabilities::EMPTY_IMAGES),

@@ -2,6 +2,7 @@
 //!
 //! [`Driver`] has the calls that need no context, and [`Current`] those that need one.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -226,21 +227,42 @@ impl Driver {
         unsafe { call!(self, cuDevicePrimaryCtxRelease_v2(device)) }
     }
 
+    /// Makes a context current. It stays so afterwards, as it does under LLVM's runtime, since that is how
+    /// cuBLAS and GPU-aware MPI learn which GPU is meant. Only a context that the program itself has made
+    /// current is put back.
+    ///
     /// # Safety
     /// The context must stay retained while the result lives.
-    pub unsafe fn push_context(&self, context: CUcontext) -> Result<Current<'_>> {
+    pub unsafe fn enter_context(&self, context: CUcontext) -> Result<Current<'_>> {
+        // SAFETY: the pointer is to a local.
+        let current = output(|out| unsafe { call!(self, cuCtxGetCurrent(out)) })?;
+        let is_programs = current != 0 && current != LEFT_CURRENT.get();
+        let is_pushed = is_programs && current != context;
+        LEFT_CURRENT.set(if is_programs { 0 } else { context });
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuCtxPushCurrent_v2(context)) }?;
-        Ok(Current { driver: self, context, this_thread: PhantomData })
+        unsafe {
+            if is_pushed {
+                call!(self, cuCtxPushCurrent_v2(context))?;
+            } else if current != context {
+                call!(self, cuCtxSetCurrent(context))?;
+            }
+        }
+        Ok(Current { driver: self, context, is_pushed, this_thread: PhantomData })
     }
 }
 
+thread_local! {
+    /// The context that the plugin has left current on this thread, or 0. It has no destructor, so it
+    /// can still be used while the program exits.
+    static LEFT_CURRENT: Cell<CUcontext> = const { Cell::new(0) };
+}
+
 /// Proof that a context is current on this thread, and the calls that need one.
-///
-/// Dropping it puts back the context that the program's own CUDA code had made current.
 pub struct Current<'a> {
     driver: &'a Driver,
     context: CUcontext,
+    /// Whether dropping this puts back a context of the program's.
+    is_pushed: bool,
     this_thread: PhantomData<*const ()>,
 }
 
@@ -275,8 +297,10 @@ impl Current<'_> {
 
 impl Drop for Current<'_> {
     fn drop(&mut self) {
-        // SAFETY: the pointer is to a local. This fails only once the driver has shut down.
-        let _ = output(|out| unsafe { call!(self.driver, cuCtxPopCurrent_v2(out)) });
+        if self.is_pushed {
+            // SAFETY: the pointer is to a local. This fails only once the driver has shut down.
+            let _ = output(|out| unsafe { call!(self.driver, cuCtxPopCurrent_v2(out)) });
+        }
     }
 }
 
@@ -367,9 +391,19 @@ impl Current<'_> {
 
     /// Page-locks memory for all contexts. Returns false if some of it was locked already.
     pub fn register(&self, at: HostAddr, len: usize) -> Result<bool> {
-        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the driver checks the range, and does not change its contents.
-        match unsafe { (self.driver.functions.cuMemHostRegister_v2)(at.as_ptr(), len, flags) } {
+        let register = |access| {
+            let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | access;
+            // SAFETY: the driver checks the range, and does not change its contents.
+            unsafe { (self.driver.functions.cuMemHostRegister_v2)(at.as_ptr(), len, flags) }
+        };
+        let mut status = register(0);
+        // Constants and files that are mapped for reading need a flag, which bars the GPU from writing.
+        let is_read_only =
+            || simrun_sys::process::mapped_at(at.0).is_some_and(|(_, writes)| !writes);
+        if status != CUDA_SUCCESS && is_read_only() {
+            status = register(CU_MEMHOSTREGISTER_READ_ONLY);
+        }
+        match status {
             CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => Ok(false),
             status => self.driver.check("cuMemHostRegister", status).map(|()| true),
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use crossbeam::queue::SegQueue;
 use simrun_gpu::{
     DeviceEnvironment, GpuContext, Health, MemoryPool, PageLock, PageLocker, PinnedRanges,
-    Settings, already_locked, device_cache_limit,
+    Settings, already_locked,
 };
 use simrun_plugin_api::{Error, ErrorKind, HostAddr, Interop, MemoryKind, Result};
 use simrun_sys::lock;
@@ -47,19 +47,17 @@ impl Context {
             }
         }
         lock(&machine.started).insert(index, Arc::downgrade(&primary));
+        let allocator = |kind| DriverAllocator { context: primary.clone(), kind };
         let pools = [
-            (MemoryKind::Device, device_cache_limit(gpu.info.memory)),
-            (MemoryKind::Host, HOST_CACHE),
-            (MemoryKind::Shared, HOST_CACHE),
-        ]
-        .map(|(kind, limit)| {
-            MemoryPool::new(DriverAllocator { context: primary.clone(), kind }, limit)
-        });
+            MemoryPool::for_device(allocator(MemoryKind::Device), &settings),
+            MemoryPool::new(allocator(MemoryKind::Host), HOST_CACHE),
+            MemoryPool::new(allocator(MemoryKind::Shared), HOST_CACHE),
+        ];
         let (machine, (health, idle_events, connected)) = (machine.clone(), Default::default());
         Ok(Self { machine, gpu, primary, settings, health, pools, idle_events, connected })
     }
 
-    /// Makes the GPU's context current until the result is dropped.
+    /// Makes the GPU's context current, at least until the result is dropped.
     #[inline]
     pub fn enter(&self) -> Result<Current<'_>> {
         self.primary.enter()
@@ -118,6 +116,10 @@ impl GpuContext for Context {
 
     fn health(&self) -> &Health {
         &self.health
+    }
+
+    fn select(&self) -> Result<()> {
+        self.enter().map(drop)
     }
 
     fn is_shut_down(&self) -> bool {

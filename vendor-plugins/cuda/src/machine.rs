@@ -60,7 +60,7 @@ impl Gpu {
         let warp = attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?;
         let compute_units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let resident_threads = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
-        let mut capabilities = Capabilities::empty();
+        let mut capabilities = Capabilities::QUEUED_KERNELS;
         let unified = attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0;
         capabilities.set(Capabilities::UNIFIED_MEMORY, unified);
         if driver.is_virtual() {

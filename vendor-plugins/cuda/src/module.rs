@@ -50,8 +50,8 @@ impl GpuModule for Module {
         }
         let is_cubin = !matches!(target, Target::Ptx(_));
         let symbols = is_cubin.then(|| ImageSymbols::read(image)).transpose()?;
-        let names = match &symbols {
-            Some(symbols) => symbols.names().collect(),
+        let (names, kernels) = match &symbols {
+            Some(symbols) => (symbols.names().collect(), symbols.cuda_kernels().collect()),
             None => ptx_names(image)?,
         };
         let constructors = FunctionArray::among("init", &names)?;
@@ -65,10 +65,8 @@ impl GpuModule for Module {
         // kernels to do so. One of those may in turn be waiting for the new one, so all are loaded
         // now.
         let cuda = context.enter()?;
-        for name in names.iter().filter(|name| name.starts_with(simrun_image::KERNEL_PREFIX)) {
-            if !name.ends_with("_environment") {
-                memory.retry_if_full(|| cuda.function(&handle, name))?;
-            }
+        for name in kernels {
+            memory.retry_if_full(|| cuda.function(&handle, name))?;
         }
         Ok(Self { handle, symbols, constructors, destructors })
     }
@@ -210,17 +208,18 @@ impl FunctionArray {
     }
 }
 
-/// The names starting with `__` that PTX mentions outside comments, in order. Refuses PTX that
-/// needs RPC.
-fn ptx_names(image: &[u8]) -> Result<Vec<&str>> {
+/// The names starting with `__` that PTX mentions outside comments, in order, and the names of its
+/// kernels. Refuses PTX that needs RPC.
+fn ptx_names(image: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
     let text = str::from_utf8(image)
         .map_err(|error| bad_image(format!("the PTX is not text: {error}")))?;
     refuse_rpc(image)?;
+    let code = text.lines().filter_map(|line| line.split("//").next());
     let mut seen = BTreeSet::new();
-    let names = text
-        .lines()
-        .filter_map(|line| line.split("//").next())
+    let names = code
+        .clone()
         .flat_map(ptx_words)
         .filter(|word| word.starts_with("__") && seen.insert(*word));
-    Ok(names.collect())
+    let kernels = code.filter_map(|line| ptx_words(line.split_once(".entry ")?.1.trim()).next());
+    Ok((names.collect(), kernels.collect()))
 }

@@ -23,11 +23,11 @@ impl PrimaryContext {
         Ok(Self { handle: driver.retain_primary_context(device)?, driver, device })
     }
 
-    /// Makes the context current until the result is dropped.
+    /// Makes the context current, at least until the result is dropped.
     #[inline]
     pub fn enter(&self) -> Result<Current<'_>> {
         // SAFETY: the result borrows `self`, which retains the context.
-        unsafe { self.driver.push_context(self.handle) }
+        unsafe { self.driver.enter_context(self.handle) }
     }
 
     /// Lets copies to a peer bypass the host, if the hardware can.

@@ -26,6 +26,11 @@ pub trait GpuContext: PageLocker + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Makes this the thread's GPU, for a driver whose libraries work on a current one.
+    fn select(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether the driver holds nothing any more for this process, which is exiting or was forked.
     fn is_shut_down(&self) -> bool;
 

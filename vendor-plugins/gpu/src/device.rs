@@ -103,7 +103,10 @@ impl<M: GpuModule> Device for GpuDevice<M> {
     }
 
     fn allocate(&self, request: Allocation) -> Result<DeviceAddr> {
-        self.unless_lost(|context| context.memory(request.kind).allocate(request))
+        // The pool may not need the driver, and the program may hand the memory to a library next.
+        self.unless_lost(|context| {
+            context.select().and_then(|()| context.memory(request.kind).allocate(request))
+        })
     }
 
     fn free(&self, kind: MemoryKind, address: DeviceAddr) -> Result<()> {

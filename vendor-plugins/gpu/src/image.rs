@@ -10,10 +10,14 @@ use simrun_plugin_api::{Error, ErrorKind, Result};
 use crate::environment::KernelEnvironment;
 use crate::rpc::refuse_rpc;
 
+/// The mark that NVIDIA's tools put on the symbol of a kernel, and not on that of another function.
+const STO_CUDA_ENTRY: u8 = 0x10;
+
 /// The symbols that an ELF image defines, and its kernels' environments.
 #[derive(Clone, Debug, Default)]
 pub struct ImageSymbols {
     names: Vec<String>,
+    cuda_kernels: Vec<String>,
     sizes: BTreeMap<String, usize>,
     environments: BTreeMap<String, KernelEnvironment>,
 }
@@ -35,6 +39,9 @@ impl ImageSymbols {
                 let Some(name) = names.get_at(symbol.st_name) else { continue };
                 if symbols.sizes.insert(name.into(), symbol.st_size as usize).is_none() {
                     symbols.names.push(name.into());
+                    if symbol.st_type() == STT_FUNC && symbol.st_other & STO_CUDA_ENTRY != 0 {
+                        symbols.cuda_kernels.push(name.into());
+                    }
                 }
                 if let Some(kernel) = name.strip_suffix(KernelEnvironment::SUFFIX)
                     && kernel.starts_with(simrun_image::KERNEL_PREFIX)
@@ -58,6 +65,11 @@ impl ImageSymbols {
     /// The names of all that the image defines, in the order of its symbol table.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.names.iter().map(String::as_str)
+    }
+
+    /// The names of the kernels of a cubin from NVIDIA's tools.
+    pub fn cuda_kernels(&self) -> impl Iterator<Item = &str> {
+        self.cuda_kernels.iter().map(String::as_str)
     }
 
     /// A kernel's environment. A kernel that has none is bare.

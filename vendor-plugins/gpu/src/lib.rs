@@ -27,7 +27,7 @@ pub use context::{GpuContext, Health};
 pub use device::GpuDevice;
 pub use environment::{DeviceEnvironment, KernelEnvironment, LaunchEnvironment, Mode};
 pub use image::{ImageSymbols, bad_image, missing_symbol};
-pub use memory::{ALLOCATOR_ALIGN, Allocator, MemoryPool, device_cache_limit};
+pub use memory::{ALLOCATOR_ALIGN, Allocator, MemoryPool};
 pub use module::GpuModule;
 pub use pinning::{PageLock, PageLocker, Pin, PinnedRanges, already_locked};
 pub use rpc::{ptx_words, refuse_rpc};

@@ -13,17 +13,19 @@ use std::sync::Mutex;
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, MemoryKind, Result};
 use simrun_sys::lock;
 
+use crate::settings::Settings;
+
 /// The size of a shared chunk, and the step between the sizes of larger ones.
 const CHUNK: usize = 2 << 20;
 
 /// The alignment that an [`Allocator`] must give.
 pub const ALLOCATOR_ALIGN: usize = 256;
 
-/// How many unused bytes a pool may keep of a GPU's memory. It is a small share, since the
-/// program's other GPU code cannot have them.
-pub fn device_cache_limit(device_bytes: u64) -> usize {
-    device_bytes as usize / 16
-}
+/// The largest allocation of a GPU's memory that is pooled, unless the user sets another. It is modest,
+/// since other libraries and ranks cannot have what the pool keeps.
+const DEFAULT_THRESHOLD: usize = 32 << 20;
+/// A pool of a GPU's memory keeps room for so many unused blocks of its largest size.
+const CACHED_BLOCKS: usize = 4;
 
 /// The driver's allocator for one kind of memory.
 pub trait Allocator {
@@ -49,13 +51,24 @@ pub struct MemoryPool<A: Allocator> {
     allocator: A,
     chunks: Mutex<Chunks>,
     cache_limit: usize,
+    /// A larger request of the program's gets an allocation of its own, which is not kept.
+    threshold: usize,
 }
 
 impl<A: Allocator> MemoryPool<A> {
     /// An empty pool that keeps at most `cache_limit` bytes of wholly unused chunks.
     pub fn new(allocator: A, cache_limit: usize) -> Self {
         let cache_limit = if allocator.is_exact() { 0 } else { cache_limit };
-        Self { allocator, chunks: Mutex::default(), cache_limit }
+        Self { allocator, chunks: Mutex::default(), cache_limit, threshold: usize::MAX }
+    }
+
+    /// An empty pool of a GPU's own memory, with the user's threshold.
+    pub fn for_device(allocator: A, settings: &Settings) -> Self {
+        let threshold = settings.pool_threshold.unwrap_or(DEFAULT_THRESHOLD);
+        let cache_limit = threshold.max(DEFAULT_THRESHOLD).saturating_mul(CACHED_BLOCKS);
+        let mut pool = Self::new(allocator, cache_limit);
+        pool.threshold = threshold;
+        pool
     }
 
     /// The driver's allocator, for blocks that are too large to be worth keeping in the pool.
@@ -66,6 +79,10 @@ impl<A: Allocator> MemoryPool<A> {
     /// Allocates, ignoring the request's `kind`. If the driver has no room for a whole chunk, it
     /// frees all unused chunks and asks for the exact size.
     pub fn allocate(&self, request: Allocation) -> Result<DeviceAddr> {
+        self.place(request, request.size <= self.threshold)
+    }
+
+    fn place(&self, request: Allocation, is_pooled: bool) -> Result<DeviceAddr> {
         let padding = request.offset + request.align.saturating_sub(ALLOCATOR_ALIGN);
         let needed = request.size.saturating_add(padding);
         if needed > isize::MAX as usize {
@@ -75,7 +92,11 @@ impl<A: Allocator> MemoryPool<A> {
         if self.allocator.is_exact() {
             let (address, size) = (self.allocator.allocate_exactly(request)?, request.size);
             let whole = Allocation { align: 1, offset: 0, ..request };
-            return Ok(lock(&self.chunks).add_and_take(address, size, size, whole));
+            return Ok(lock(&self.chunks).add_and_take(address, Chunk::unshared(size), whole));
+        }
+        if !is_pooled {
+            let base = self.retry_if_full(|| self.allocator.allocate(needed))?;
+            return Ok(lock(&self.chunks).add_and_take(base, Chunk::unshared(needed), request));
         }
         let slot = size_class(needed);
         if let Some(address) = lock(&self.chunks).take(slot, request) {
@@ -89,15 +110,14 @@ impl<A: Allocator> MemoryPool<A> {
             }
             Err(error) => return Err(error),
         };
-        Ok(lock(&self.chunks).add_and_take(base, size, slot, request))
+        Ok(lock(&self.chunks).add_and_take(base, Chunk::new(size, slot), request))
     }
 
-    /// Allocates for the plugin's own use, with enough alignment for anything that a kernel reads.
+    /// Allocates for the plugin's own use, with enough alignment for anything that a kernel reads. The
+    /// threshold does not apply, since a launch must not wait for other kernels to free its scratch memory.
     pub fn allocate_bytes(&self, size: usize) -> Result<DeviceAddr> {
-        self.allocate(Allocation {
-            align: ALLOCATOR_ALIGN,
-            ..Allocation::new(MemoryKind::Device, size)
-        })
+        let request = Allocation::new(MemoryKind::Device, size);
+        self.place(Allocation { align: ALLOCATOR_ALIGN, ..request }, true)
     }
 
     /// Takes back what `allocate` returned. Any other address is an `InvalidArgument`.
@@ -165,6 +185,19 @@ struct Chunk {
     freed: Vec<DeviceAddr>,
     /// Its key in `Chunks::unused`, while no slot is in use.
     unused_since: Option<u64>,
+    /// Whether it may be kept once it is unused.
+    is_reusable: bool,
+}
+
+impl Chunk {
+    fn new(size: usize, slot: usize) -> Self {
+        Self { size, slot, touched: 0, freed: Vec::new(), unused_since: None, is_reusable: true }
+    }
+
+    /// A chunk for one request, which goes back to the driver with it.
+    fn unshared(size: usize) -> Self {
+        Self { is_reusable: false, ..Self::new(size, size) }
+    }
 }
 
 /// The records of a pool: which slots of which chunks are in use.
@@ -189,16 +222,9 @@ impl Chunks {
     }
 
     /// Records a new chunk, and places a request in it.
-    fn add_and_take(
-        &mut self,
-        base: DeviceAddr,
-        size: usize,
-        slot: usize,
-        request: Allocation,
-    ) -> DeviceAddr {
-        let chunk = Chunk { size, slot, touched: 0, freed: Vec::new(), unused_since: None };
+    fn add_and_take(&mut self, base: DeviceAddr, chunk: Chunk, request: Allocation) -> DeviceAddr {
+        self.open.insert((chunk.slot, base));
         self.by_base.insert(base, chunk);
-        self.open.insert((slot, base));
         self.take_from(base, request)
     }
 
@@ -230,8 +256,8 @@ impl Chunks {
         if chunk.freed.len() * chunk.slot < chunk.touched {
             return Some(Vec::new());
         }
-        if chunk.size > limit {
-            // This chunk alone exceeds the cache, so caching it would only evict all the others.
+        // Caching a chunk that alone exceeds the cache would only evict all the others.
+        if !chunk.is_reusable || chunk.size > limit {
             self.remove(base);
             return Some(vec![base]);
         }

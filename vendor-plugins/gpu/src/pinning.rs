@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use simrun_plugin_api::{DeviceAddr, Error, ErrorKind, HostAddr, Result};
-use simrun_sys::lock;
+use simrun_sys::{PAGE, lock};
 
 /// The driver's calls for page-locking.
 pub trait PageLocker {
@@ -37,8 +37,8 @@ pub fn already_locked(at: HostAddr, len: usize) -> Error {
 /// One use of page-locked memory, which lasts until [`PinnedRanges::release`].
 #[must_use]
 pub struct Pin {
-    /// The start of the range that counts this use. Somebody else's lock has none.
-    range: Option<HostAddr>,
+    /// The starts of the ranges that count this use. Somebody else's lock has none.
+    ranges: Vec<HostAddr>,
     /// Where GPUs find the address that was asked for.
     pub address: DeviceAddr,
 }
@@ -66,7 +66,7 @@ impl PinnedRanges {
         let offset = at - start;
         (offset.checked_add(len)? <= range.len).then(|| {
             range.users += 1;
-            Pin { range: Some(start), address: range.address + offset }
+            Pin { ranges: vec![start], address: range.address + offset }
         })
     }
 
@@ -76,21 +76,71 @@ impl PinnedRanges {
         if let Some(pin) = self.share(at, len) {
             return Ok(pin);
         }
+        match self.lock_range(driver, at, len) {
+            Err(error) if error.kind == ErrorKind::InvalidArgument => {
+                self.lock_beside_neighbours(driver, at, len).ok_or(error)?
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn lock_range(&self, driver: &impl PageLocker, at: HostAddr, len: usize) -> Result<Pin> {
         if lock(&self.by_start).contains_key(&at) {
             return Err(already_locked(at, len));
         }
         Ok(match driver.lock_pages(at, len)? {
-            PageLock::Existing(address) => Pin { range: None, address },
+            PageLock::Existing(address) => Pin { ranges: Vec::new(), address },
             PageLock::New(address) => {
                 lock(&self.by_start).insert(at, Range { len, address, users: 1 });
-                Pin { range: Some(at), address }
+                Pin { ranges: vec![at], address }
             }
         })
     }
 
-    /// Ends a use, and unlocks the range if that was its last.
+    /// A driver may refuse bytes whose first or last page it has locked for another buffer. This locks
+    /// only the other pages, and keeps those neighbours locked for as long. It returns `None` if no
+    /// neighbour is in the way, or if GPUs would not find all the bytes at the host's addresses.
+    fn lock_beside_neighbours(
+        &self,
+        driver: &impl PageLocker,
+        at: HostAddr,
+        len: usize,
+    ) -> Option<Result<Pin>> {
+        let (mut own, mut neighbours) = (at..at + len, Vec::new());
+        let pages = HostAddr(at.0 / PAGE * PAGE)..HostAddr(own.end.0.next_multiple_of(PAGE));
+        for (&start, range) in lock(&self.by_start).range(..pages.end) {
+            match start + range.len {
+                end if end <= pages.start => continue,
+                _ if range.address.0 != start.0 => return None,
+                end if end <= at => own.start = pages.start + PAGE,
+                _ if start >= at + len => own.end = HostAddr(pages.end.0 - PAGE),
+                _ => return None,
+            }
+            neighbours.push(start);
+        }
+        if neighbours.is_empty() {
+            return None;
+        }
+        let pin = match own.is_empty() {
+            true => Ok(Pin { ranges: Vec::new(), address: DeviceAddr::NULL }),
+            false => self.lock_range(driver, own.start, own.end - own.start),
+        };
+        // A neighbour cannot have gone, since its last user needs the lock that the caller holds.
+        Some(pin.map(|pin| {
+            let mut ranges = lock(&self.by_start);
+            neighbours
+                .iter()
+                .for_each(|start| _ = ranges.entry(*start).and_modify(|it| it.users += 1));
+            Pin { ranges: [pin.ranges, neighbours].concat(), address: DeviceAddr(at.0) }
+        }))
+    }
+
+    /// Ends a use, and unlocks each range whose last that was.
     pub fn release(&self, driver: &impl PageLocker, pin: Pin) -> Result<()> {
-        let Some(start) = pin.range else { return Ok(()) };
+        pin.ranges.into_iter().map(|start| self.leave(driver, start)).fold(Ok(()), Result::and)
+    }
+
+    fn leave(&self, driver: &impl PageLocker, start: HostAddr) -> Result<()> {
         // Only the last user needs the driver, so the others do not wait for its lock.
         if leave_to_others(&mut lock(&self.by_start), start) {
             return Ok(());

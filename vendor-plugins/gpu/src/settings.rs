@@ -19,6 +19,8 @@ pub struct Settings {
     pub shared_bytes: u32,
     /// `LIBOMPTARGET_DEVICE_RTL_DEBUG`: which of the device runtime's own checks are on.
     pub debug_bits: u32,
+    /// `LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD`: the largest allocation that is pooled, which may be zero.
+    pub pool_threshold: Option<usize>,
 }
 
 impl Settings {
@@ -37,6 +39,7 @@ impl Settings {
             heap_bytes: number(&variable, "LIBOMPTARGET_HEAP_SIZE")?,
             shared_bytes: number(&variable, "LIBOMPTARGET_SHARED_MEMORY_SIZE")?.unwrap_or(0),
             debug_bits: number(&variable, "LIBOMPTARGET_DEVICE_RTL_DEBUG")?.unwrap_or(0),
+            pool_threshold: number(&variable, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD")?,
         })
     }
 }

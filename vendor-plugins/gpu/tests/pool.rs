@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use simrun_gpu::{ALLOCATOR_ALIGN, Allocator, MemoryPool};
+use simrun_gpu::{ALLOCATOR_ALIGN, Allocator, MemoryPool, Settings};
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, MemoryKind, Result};
 
 const MIB: usize = 1 << 20;
@@ -95,6 +95,26 @@ fn small_requests_share_a_chunk_and_large_blocks_are_reused() {
         pool.free(pool.allocate(bytes(5 * MIB)).unwrap()).unwrap();
     }
     assert_eq!(driver.allocations.get(), 2);
+}
+
+#[test]
+fn what_exceeds_the_threshold_goes_straight_back_to_the_driver() {
+    for (pool_threshold, size, kept) in [
+        (None, 32 * MIB, 32 * MIB),
+        (None, 32 * MIB + 1, 0),
+        (Some(40 * MIB), 40 * MIB, 40 * MIB),
+        (Some(8192), 8192, 2 * MIB),
+        (Some(8192), 8193, 0),
+        (Some(0), 1, 0),
+    ] {
+        let driver = Driver::default();
+        let pool =
+            MemoryPool::for_device(&driver, &Settings { pool_threshold, ..Default::default() });
+        let at = pool.allocate(bytes(size)).unwrap();
+        assert_eq!(driver.used(), if kept == 0 { size } else { kept });
+        pool.free(at).unwrap();
+        assert_eq!(driver.used(), kept, "{size} bytes under {pool_threshold:?}");
+    }
 }
 
 #[test]

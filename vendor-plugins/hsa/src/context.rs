@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use simrun_gpu::{
     DeviceEnvironment, GpuContext, Health, MemoryPool, PageLock, PageLocker, PinnedRanges,
-    Settings, already_locked, device_cache_limit,
+    Settings, already_locked,
 };
 use simrun_plugin_api::{DeviceAddr, HostAddr, Interop, MemoryKind, Result};
 
@@ -37,18 +37,18 @@ pub struct Context {
 impl Context {
     pub fn start(machine: &'static Machine, gpu: &'static Gpu) -> Result<Self> {
         let (hsa, host_pool) = (&machine.hsa, machine.host_pool);
-        let memory = |pool, other_agents, cache_limit| {
-            MemoryPool::new(DriverAllocator { hsa, pool, other_agents }, cache_limit)
-        };
+        let settings = Settings::from_env()?;
+        let allocator = |pool, other_agents| DriverAllocator { hsa, pool, other_agents };
+        let memory = |pool, agents| MemoryPool::new(allocator(pool, agents), HOST_CACHE);
         let context = Self {
             machine,
             gpu,
-            settings: Settings::from_env()?,
+            settings,
             aql_queues: AqlQueues::new(hsa, gpu)?,
             signals: SignalPool::new(machine, gpu),
-            device_memory: memory(gpu.pool, Vec::new(), device_cache_limit(gpu.info.memory)),
-            host_memory: memory(host_pool, machine.gpus_reaching(host_pool)?, HOST_CACHE),
-            kernarg_memory: memory(machine.kernarg_pool, vec![gpu.agent], HOST_CACHE),
+            device_memory: MemoryPool::for_device(allocator(gpu.pool, Vec::new()), &settings),
+            host_memory: memory(host_pool, machine.gpus_reaching(host_pool)?),
+            kernarg_memory: memory(machine.kernarg_pool, vec![gpu.agent]),
         };
         gpu.started.store(true, Ordering::Relaxed);
         Ok(context)

@@ -35,6 +35,13 @@ impl Active<'_> {
         self.slot.info.capabilities.contains(Capabilities::NOTES)
     }
 
+    /// Whether a region's small results are fetched behind its kernel. Timed work is waited for piece by
+    /// piece, and a note must come right before its copy.
+    #[inline]
+    pub(crate) fn prefetches_results(&self) -> bool {
+        self.slot.info.capabilities.contains(Capabilities::QUEUED_KERNELS) && self.batch_len() > 1
+    }
+
     /// Tells the device what this thread is doing, if it wants to know.
     #[inline]
     pub(crate) fn note<T: AsRef<str>>(&self, note: Note, text: impl FnOnce() -> Option<T>) {

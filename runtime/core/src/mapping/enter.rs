@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::attach::Attachments;
 use super::entries::{Key, Owner, Ticket};
 use super::exit::{Leaving, Release, release};
+use super::prefetch::Prefetch;
 use super::reserve::{Reservation, allocation_like};
 use super::table::PerItem;
 use super::transfer::{Direction, Patch, Transfers};
@@ -26,6 +27,8 @@ pub(crate) struct Entered {
     /// address returned.
     pub(crate) addresses: Addresses,
     private: Vec<DeviceAddr>,
+    /// What to fetch behind the kernel.
+    pub(crate) prefetches: Vec<Prefetch>,
     /// Whether the construct's transit is open still, with an event to stand for it.
     is_in_transit: bool,
 }
@@ -71,6 +74,9 @@ impl Entered {
             let returned =
                 items.iter().zip(&self.keys).filter(|(item, _)| item.has(MapFlags::RETURN));
             returned.filter_map(|(_, key)| *key).for_each(|key| table.expose(key));
+        }
+        if is_target && device.prefetches_results() {
+            self.prefetches = table.prefetches(items, &self.keys, self.ticket);
         }
         let has_transit = uploads.touches_mappings();
         if has_transit {
@@ -140,7 +146,7 @@ impl Entered {
         if self.keys.iter().all(Option::is_none) {
             return Ok(());
         }
-        release(stream, construct.items, self.counted())
+        release(stream, construct.items, self.counted(), &self.prefetches)
     }
 
     /// Unmaps after a kernel has failed, and copies nothing back.

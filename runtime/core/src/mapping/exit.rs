@@ -3,6 +3,7 @@
 use simrun_plugin_api::DeviceAddr;
 
 use super::entries::{Handle, Key, Owner, Ticket};
+use super::prefetch::Prefetch;
 use super::table::{PerItem, Table};
 use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
@@ -45,19 +46,23 @@ pub(super) struct Leaving<'a, 'b> {
 }
 
 pub(crate) fn exit_data(stream: &mut Stream<'_>, construct: &Construct<'_>) -> Result<()> {
-    release(stream, construct.items, Release::LookUp)
+    release(stream, construct.items, Release::LookUp, &[])
 }
 
-/// On failure the table is as it was.
+/// On failure the table is as it was. `prefetches` are those that the stream holds.
 pub(super) fn release(
     stream: &mut Stream<'_>,
     items: &[MapItem<'_>],
     how: Release<'_>,
+    prefetches: &[Prefetch],
 ) -> Result<()> {
     let device = stream.device;
     let mappings = &device.slot.mappings;
     let (mut leaving, mut downloads) = (Leaving::default(), Transfers::default());
     let mut table = mappings.lock_when_idle(device, items)?;
+    if matches!(how, Release::Placed(_, entry) if !table.are_current(prefetches, entry)) {
+        stream.forget_prefetched();
+    }
     leaving.lower(device, &mut table, items, how, true)?;
 
     let ticket = leaving.ticket;

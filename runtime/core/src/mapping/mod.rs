@@ -16,6 +16,7 @@ mod entries;
 mod exit;
 mod explicit;
 mod index;
+mod prefetch;
 mod reserve;
 mod table;
 mod transfer;

@@ -3,5 +3,6 @@
 mod devices;
 mod failures;
 mod loading;
+mod prefetch;
 mod routines;
 mod threads;

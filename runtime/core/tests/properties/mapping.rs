@@ -196,9 +196,11 @@ proptest! {
     fn contents_counts_and_allocations_agree(
         has_events: bool,
         has_batches: bool,
+        queues_kernels: bool,
         steps in vec((step(), prop::option::weighted(0.2, 1..8usize)), 1..30),
     ) {
-        let mut run = Run { subject: Subject::new(has_events, has_batches), model: Model::default(), fresh: 0 };
+        let subject = Subject::new(has_events, has_batches, queues_kernels);
+        let mut run = Run { subject, model: Model::default(), fresh: 0 };
         for (step, failing_call) in steps {
             run.subject.rig.fail("", failing_call.unwrap_or(0), ErrorKind::Failed);
             run.take(step);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use simrun_core::{ItemKind, MapFlags, MapItem};
-use simrun_plugin_api::{DeviceAddr, HostAddr};
+use simrun_plugin_api::{Capabilities, DeviceAddr, HostAddr};
 use simrun_test_support::fake::*;
 use simrun_test_support::model::{Item, Model, Value, WORDS};
 
@@ -15,9 +15,10 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn new(has_events: bool, has_batches: bool) -> Arc<Self> {
-        let rig =
-            Rig::new(Machine { has_events, has_batches, ..machine(1) }, MANDATORY).with_main();
+    pub fn new(has_events: bool, has_batches: bool, queues_kernels: bool) -> Arc<Self> {
+        let mut machine = Machine { has_events, has_batches, ..machine(1) };
+        machine.capabilities.set(Capabilities::QUEUED_KERNELS, queues_kernels);
+        let rig = Rig::new(machine, MANDATORY).with_main();
         rig.target(0, &[]).unwrap();
         Arc::new(Self { rig, host: words(std::array::from_fn(|word| word as u64)) })
     }

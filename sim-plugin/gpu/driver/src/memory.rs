@@ -133,16 +133,30 @@ impl State {
     }
 
     /// # Safety
-    /// If the memory exists, it must be writable, and stay so until it is released.
-    pub(crate) unsafe fn register(&mut self, start: usize, len: usize) -> Outcome {
+    /// If the memory exists, it must stay until it is released. No kernel may write it if it is read-only.
+    pub(crate) unsafe fn register(
+        &mut self,
+        start: usize,
+        len: usize,
+        is_read_only: bool,
+    ) -> Outcome {
         let context = self.current()?;
         let last = len.checked_sub(1).and_then(|last| start.checked_add(last));
-        if last.is_some() && self.overlaps_region(start, len) {
+        let unit = if self.probe.locks_whole_pages { simrun_sys::PAGE } else { 1 };
+        let first = start / unit * unit;
+        if last.is_some_and(|last| {
+            self.overlaps_region(first, (last / unit * unit - first).saturating_add(unit))
+        }) {
             return Err(HOST_MEMORY_ALREADY_REGISTERED);
         }
         let is_host = |at| matches!(classify(at, None), AddressKind::Host);
         let exists = is_host(start) && last.is_some_and(is_host);
         self.require(exists, INVALID_VALUE, "the range is not host memory")?;
+        // A caller may find out by trying, so this breaks no rule.
+        if !is_read_only && simrun_sys::process::mapped_at(start).is_some_and(|(_, writes)| !writes)
+        {
+            return Err(INVALID_VALUE);
+        }
         // SAFETY: the caller's promise, and it overlaps nothing that the driver has.
         unsafe { MEMORY.register_host(start..start + len) };
         let gpu = self.contexts[&context].gpu;

@@ -38,6 +38,9 @@ pub struct Probe {
     pub violations: Vec<String>,
     /// What runs before each kernel, or in its place.
     pub hook: Option<Hook>,
+    /// Whether two ranges in one page count as overlapping when they are page-locked, as they may for
+    /// NVIDIA's driver.
+    pub locks_whole_pages: bool,
     /// What contexts still owned when they were destroyed.
     pub(crate) abandoned: Vec<String>,
     /// The position in `calls` of a call that is to fail, and its status.
@@ -67,11 +70,11 @@ impl Probe {
 }
 
 impl State {
-    /// What has been made and not released, and contexts that are still current.
+    /// What has been made and not released, and contexts that are still pushed over others.
     pub fn leaks(&self) -> Vec<String> {
         let contexts = [
             ("contexts retained", self.contexts.values().map(|it| it.retained.unwrap_or(1)).sum()),
-            ("contexts pushed", self.stacks.values().map(Vec::len).sum()),
+            ("contexts pushed", self.stacks.values().map(|stack| stack.len() - 1).sum()),
         ];
         [listed(&contexts), self.objects(|_| true), self.probe.abandoned.clone()].concat()
     }

@@ -139,6 +139,7 @@ constants! {
         CU_MEMHOSTALLOC_DEVICEMAP = 2,
         CU_MEMHOSTREGISTER_PORTABLE = 1,
         CU_MEMHOSTREGISTER_DEVICEMAP = 2,
+        CU_MEMHOSTREGISTER_READ_ONLY = 8,
     }
     usize {
         CU_LAUNCH_PARAM_END_AS_INT = 0,
@@ -183,6 +184,8 @@ functions! {
         cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         cuDevicePrimaryCtxRelease_v2(CUdevice);
+        cuCtxGetCurrent(*mut CUcontext);
+        cuCtxSetCurrent(CUcontext);
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);
         cuCtxSetLimit(CUlimit, usize);

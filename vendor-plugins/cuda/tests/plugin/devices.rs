@@ -22,7 +22,7 @@ fn devices_are_described_without_starting_one() {
     assert!(driver.state().probe.calls.is_empty());
 
     let devices = plugin.devices().unwrap();
-    assert_eq!(devices[0].capabilities, Capabilities::empty());
+    assert_eq!(devices[0].capabilities, Capabilities::QUEUED_KERNELS);
     let expected = DeviceInfo {
         name: "Simrun virtual GPU".into(),
         architecture: "sm_86".into(),
@@ -31,7 +31,7 @@ fn devices_are_described_without_starting_one() {
                   threads per multiprocessor: 2048\nwarp size: 32"
             .into(),
         memory: 1 << 33,
-        capabilities: Capabilities::UNIFIED_MEMORY,
+        capabilities: Capabilities::UNIFIED_MEMORY | Capabilities::QUEUED_KERNELS,
     };
     assert_eq!(devices[1..], [expected]);
     assert!(!driver.state().probe.calls.contains(&"cuDevicePrimaryCtxRetain"));

@@ -165,3 +165,29 @@ fn copies_are_split_at_the_edges_of_pinned_memory() {
         .unwrap();
     assert!(back == data);
 }
+
+#[test]
+fn constants_can_be_pinned() {
+    static TABLE: [u8; 5000] = [7; 5000];
+    let (rig, at) = (Rig::new(), HostAddr::from_ptr(TABLE.as_ptr()));
+    let calls = rig.calls(|| assert_eq!(rig.pin(at, TABLE.len()), Ok(DeviceAddr(at.0))));
+    assert_eq!(calls[..2], ["cuMemHostRegister"; 2]);
+}
+
+#[test]
+fn buffers_that_share_a_page_can_be_pinned_and_keep_each_other_locked() {
+    let (rig, data) = (Rig::new(), pattern(5 * 4096));
+    rig.driver.state().probe.locks_whole_pages = true;
+    let page = data.as_ptr().align_offset(4096);
+    let at = |offset| HostAddr::from_ptr(data.as_ptr()) + (page + offset);
+    // The last has a neighbour at each end, and a page of its own between them.
+    let buffers = [(0, 100), (100, 100), (9000, 100), (200, 8800)];
+    for (offset, len) in buffers {
+        assert_eq!(rig.pin(at(offset), len), Ok(DeviceAddr(at(offset).0)));
+    }
+    let to = rig.alloc(8800);
+    rig.queue(|queue| unsafe { rig.copy(queue, up(&data[page + 200..], to), 8800) }).unwrap();
+    assert!(rig.peek(to, 8800) == data[page + 200..][..8800]);
+    let unlocked = buffers.map(|(offset, _)| rig.calls(|| rig.unpin(at(offset)).unwrap()).len());
+    assert_eq!(unlocked, [0, 0, 0, 3]);
+}

@@ -131,3 +131,20 @@ fn images_that_cannot_run_are_refused_by_name() {
         assert!(error.kind == ErrorKind::BadImage && error.message.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn only_kernels_are_loaded_with_their_image() {
+    let ptx = cuda::ptx(
+        "sm_90",
+        "int __omp_offloading_variable;
+         __attribute__((noinline)) void __omp_offloading_outlined(void) { __omp_offloading_variable++; }
+         __attribute__((nvptx_kernel)) void __omp_offloading_kernel(void) { __omp_offloading_outlined(); }",
+    );
+    for code in
+        [cuda::cubin("ptxas", "sm_90", &ptx), cuda::cubin("ptxas-12", "sm_90", &ptx), ptx.into()]
+    {
+        let rig = Rig::new();
+        let calls = rig.calls(|| _ = rig.load(&image(&code)).unwrap());
+        assert_eq!(calls.iter().filter(|call| **call == "cuModuleGetFunction").count(), 1);
+    }
+}

@@ -52,6 +52,16 @@ fn an_interop_object_has_the_context_and_a_stream_that_is_waited_for() {
 }
 
 #[test]
+fn the_last_gpus_context_stays_current_unless_the_program_has_its_own() {
+    for source in [
+        include_str!("../../../../hardware/programs/context_stays_current.c"),
+        include_str!("../../../../hardware/programs/own_cuda_context.c"),
+    ] {
+        assert_eq!(run(&with_check_header(source), "", &[]), "ok\n");
+    }
+}
+
+#[test]
 fn disabled_offloading_leaves_the_driver_alone() {
     assert_eq!(settings(&[("OMP_TARGET_OFFLOAD", "disabled")]), "the driver is not loaded\n");
 }

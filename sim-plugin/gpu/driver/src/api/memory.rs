@@ -118,9 +118,10 @@ api! {
 
     fn cuMemHostRegister_v2(driver, at: usize, len: usize, flags: u32) {
         let for_all = flag::MEMHOSTREGISTER_PORTABLE | flag::MEMHOSTREGISTER_DEVICEMAP;
-        driver.require(flags == for_all, INVALID_VALUE, "only portable, mapped memory is modelled")?;
+        let read_only = flags & flag::MEMHOSTREGISTER_READ_ONLY;
+        driver.require(flags - read_only == for_all, INVALID_VALUE, "only portable, mapped memory is modelled")?;
         // SAFETY: the caller keeps the memory until it unregisters it.
-        unsafe { driver.register(at, len) }?
+        unsafe { driver.register(at, len, read_only != 0) }?
     }
 
     fn cuMemHostUnregister(driver, at: usize) {

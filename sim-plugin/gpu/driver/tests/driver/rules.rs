@@ -10,6 +10,7 @@ fn it_completes_late_and_notices_broken_rules_and_leaks() {
     rig.ok("cuInit", &[0]);
     let context = rig.make("cuDevicePrimaryCtxRetain", &[0]);
     assert_eq!(rig.call("cuMemFree_v2", &[0]), INVALID_CONTEXT);
+    rig.ok("cuCtxSetCurrent", &[context]);
     rig.ok("cuCtxPushCurrent_v2", &[context]);
     let (at, stream) = (rig.make("cuMemAlloc_v2", &[8]), rig.make("cuStreamCreate", &[1]));
     assert_eq!(rig.call("cuMemsetD32Async", &[at + 1, 0, 1, stream]), INVALID_VALUE);
