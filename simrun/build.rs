@@ -20,6 +20,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("simrun-plugin-hsa", "libsimrun_plugin_hsa.so"),
     ("simrun-plugin-sim", "libsimrun_plugin_sim.so"),
     ("simrun-check", "libsimrun_check.so"),
+    ("simrun-mpi", "libsimrun_mpi.so"),
     ("simrun-plugin-sim", "simrun-device"),
     ("simrun-libomptarget", "simrun-explain"),
 ];

@@ -58,6 +58,9 @@ pub struct DeviceOptions {
     /// Find races and undefined reads inside kernels, in a program that is built for NVIDIA's GPUs
     #[arg(long)]
     check: bool,
+    /// Let MPI take the addresses of virtual devices' memory, as a GPU-aware MPI library does
+    #[arg(long)]
+    gpu_aware_mpi: bool,
 }
 
 impl DeviceOptions {
@@ -105,7 +108,11 @@ impl DeviceOptions {
             .into_iter()
             .chain(faults)
             .filter_map(|(name, value)| Some([name.into(), value?]));
-        given.flatten().chain(self.check.then(|| "--check".into())).collect()
+        let switches = [(self.check, "--check"), (self.gpu_aware_mpi, "--gpu-aware-mpi")];
+        given
+            .flatten()
+            .chain(switches.into_iter().filter(|it| it.0).map(|it| it.1.into()))
+            .collect()
     }
 
     /// The variables for a scenario, or else for inherited settings, as these options change them.
@@ -158,7 +165,9 @@ impl DeviceOptions {
             variables.insert(CHECK_VARIABLE.into(), "1".into());
         }
         sim.isolation = self.isolation.unwrap_or(sim.isolation);
+        sim.gpu_aware_mpi |= self.gpu_aware_mpi;
         if scenario.is_some()
+            || self.gpu_aware_mpi
             || self.devices.is_some()
             || self.isolation.is_some()
             || !self.fault.is_empty()

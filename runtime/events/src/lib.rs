@@ -5,6 +5,7 @@ pub mod checker;
 mod event;
 mod file;
 pub mod findings;
+pub mod mpi;
 mod operation;
 mod source;
 pub mod tally;

@@ -4,10 +4,12 @@
 //! under tight resource limits, and once the program has cleared its environment.
 
 pub mod allocator;
+pub mod dynamic;
 pub mod environment;
 pub mod fork;
 pub mod fortran;
 pub mod gpu;
+pub mod intercept;
 pub mod libgomp;
 pub mod libomp;
 pub mod limits;

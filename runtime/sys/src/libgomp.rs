@@ -33,7 +33,7 @@ impl Offloading {
 /// Whether libgomp has loaded its plugin for NVIDIA GPUs into this process.
 pub fn has_nvptx_plugin() -> bool {
     let is_plugin =
-        |object: loaded::Object| file_name(&object).starts_with(b"libgomp-plugin-nvptx");
+        |object: loaded::Object| object.file_name().starts_with(b"libgomp-plugin-nvptx");
     loaded::find_map(|object| is_plugin(object).then_some(())).is_some()
 }
 
@@ -59,30 +59,10 @@ pub fn objects_with_regions() -> Vec<(loaded::Object, Offloading)> {
     loaded::find_map(|object| {
         // libgomp has these names because it defines them, and so has LLVM's libomp, for some.
         let is_runtime =
-            [&b"libgomp"[..], b"libomp"].iter().any(|it| file_name(&object).starts_with(it));
-        let offloading = Offloading::of(dynamic_strings(&object).filter(|_| !is_runtime)?);
+            [&b"libgomp"[..], b"libomp"].iter().any(|it| object.file_name().starts_with(it));
+        let offloading = Offloading::of((!is_runtime).then(|| object.dynamic_strings())?);
         found.extend(offloading.has_regions.then_some((object, offloading)));
         None::<()>
     });
     found
-}
-
-fn file_name(object: &loaded::Object) -> &'static [u8] {
-    object.name.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
-}
-
-fn dynamic_strings(object: &loaded::Object) -> Option<&[u8]> {
-    const STRING_TABLE: usize = 5;
-    const STRING_BYTES: usize = 10;
-    let segment = object.segments.iter().find(|it| it.p_type == libc::PT_DYNAMIC)?;
-    let start = object.base.wrapping_add(segment.p_vaddr as usize);
-    let count = segment.p_memsz as usize / size_of::<[usize; 2]>();
-    // SAFETY: the dynamic section is loaded with its object, and holds pairs of a tag and a value.
-    let entries = unsafe { std::slice::from_raw_parts(start as *const [usize; 2], count) };
-    let value = |wanted| entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
-    // The loader has added the object's base to the address, except in the kernel's own object.
-    let (address, len) = (value(STRING_TABLE)?, value(STRING_BYTES)?);
-    let is_loaded = object.segment_at(address).is_some_and(|it| address + len <= it.end);
-    // SAFETY: the bytes lie in a loaded segment, and nothing changes them.
-    is_loaded.then(|| unsafe { std::slice::from_raw_parts(address as *const u8, len) })
 }

@@ -37,6 +37,11 @@ impl Object {
         loaded.map(addresses).find(|segment| segment.contains(&address))
     }
 
+    /// The last part of its name.
+    pub fn file_name(&self) -> &'static [u8] {
+        self.name.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+    }
+
     /// The absolute path of its file. A relative name is taken from the current directory.
     pub fn path(&self) -> PathBuf {
         match OsStr::from_bytes(self.name.to_bytes()) {
@@ -72,6 +77,23 @@ pub fn find_map<T>(mut visit: impl FnMut(Object) -> Option<T>) -> Option<T> {
     // SAFETY: `call` takes this step, which outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut step).cast()) };
     found
+}
+
+/// How many objects the process has ever loaded.
+pub fn load_count() -> u64 {
+    unsafe extern "C" fn call(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        count: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes one of its objects, and the count is that below.
+        unsafe { *count.cast() = (*info).dlpi_adds };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: `call` takes this count.
+    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut count).cast()) };
+    count
 }
 
 /// The object that holds an address.

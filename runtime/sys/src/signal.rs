@@ -3,7 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
-use libc::{siginfo_t, ucontext_t};
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
+
+/// The signals that code raises against itself.
+pub const CRASHES: [c_int; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT];
 
 /// A signal handler.
 pub type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
@@ -30,12 +33,12 @@ pub unsafe fn catch(signal: c_int, handler: Handler) {
     unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
 }
 
-/// Runs `work`, and then puts back the handlers that `signals` had. A library that is loaded or started
+/// Runs `work`, and then puts back the handlers that [`CRASHES`] had. A library that is loaded or started
 /// may install handlers of its own, as UCX does to print a backtrace, and those would hide a finding.
-pub fn keeping_handlers<T, const N: usize>(signals: [c_int; N], work: impl FnOnce() -> T) -> T {
-    let before = signals.map(action);
+pub fn keeping_handlers<T>(work: impl FnOnce() -> T) -> T {
+    let before = CRASHES.map(action);
     let outcome = work();
-    for (signal, before) in signals.into_iter().zip(before) {
+    for (signal, before) in CRASHES.into_iter().zip(before) {
         if ![libc::SIG_DFL, libc::SIG_IGN].contains(&before.sa_sigaction) {
             // SAFETY: this handler was installed in just this way a moment ago.
             unsafe { libc::sigaction(signal, &before, std::ptr::null_mut()) };

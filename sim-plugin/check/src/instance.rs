@@ -36,6 +36,8 @@ static RUNTIME: OnceLock<&Runtime> = OnceLock::new();
 pub static IS_INTERPOSING: AtomicBool = AtomicBool::new(false);
 /// Whether libomp has taken the checker as its OMPT tool. It takes only one.
 pub static IS_OMPT_TOOL: AtomicBool = AtomicBool::new(false);
+/// Whether this is the process of a device, in which only kernels run.
+pub static IS_IN_DEVICE_PROCESS: AtomicBool = AtomicBool::new(false);
 /// Set in a forked child that cannot trust the state that it has inherited.
 pub static IS_OFF: AtomicBool = AtomicBool::new(false);
 
@@ -283,6 +285,7 @@ unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
     match file.and_then(|file| install(file.into(), SpaceId::of_device(number))) {
         Ok(opened) => {
             *lock(&FILE) = Some(opened);
+            IS_IN_DEVICE_PROCESS.store(true, Relaxed);
             0
         }
         Err(error) => error.raw_os_error().unwrap_or(libc::EIO),

@@ -106,7 +106,7 @@ macro_rules! ignored {
 }
 
 ignored! {
-    __tsan_init __tsan_acquire __tsan_release __tsan_ignore_thread_begin __tsan_ignore_thread_end
+    __tsan_acquire __tsan_release __tsan_ignore_thread_begin __tsan_ignore_thread_end
     __tsan_mutex_create __tsan_mutex_destroy __tsan_mutex_pre_lock __tsan_mutex_post_lock
     __tsan_mutex_pre_unlock __tsan_mutex_post_unlock __tsan_mutex_pre_signal __tsan_mutex_post_signal
     __asan_handle_no_return __asan_poison_memory_region __asan_unpoison_memory_region

@@ -119,35 +119,15 @@ unsafe extern "C-unwind" fn __libc_start_main(
     unsafe { next!("__libc_start_main", Start)(start, count, words, init, fini, loader, stack) }
 }
 
-/// Input counts as a write even where it brings the bytes that were there.
-macro_rules! inputs {
-    ($($name:literal: |$($argument:ident),*; $result:ident| $start:expr, $len:expr;)*) => {$(
-        const _: () = {
-            unsafe extern "C-unwind" fn body($($argument: usize,)* caller: usize) -> isize {
-                // SAFETY: the program asked for this.
-                let result = unsafe { next!($name, unsafe extern "C-unwind" fn($($argument: usize),*) -> isize)($($argument),*) };
-                let $result = result.max(0) as usize;
-                crate::library::writes($start, $len, caller);
-                result
-            }
-            with_caller!($name, "r8", body);
-        };
-    )*};
-}
-
-inputs! {
-    "fread": |to, size, count, stream; read| to, read * size;
-    "read": |file, to, len, unused; read| to, read;
-    "pread": |file, to, len, offset; read| to, read;
-    "pread64": |file, to, len, offset; read| to, read;
-    "recv": |socket, to, len, flags; read| to, read.min(len);
-}
-
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> c_int;
 
-/// The threads and locks of these libraries order nothing that the program may rely on.
-const RUNTIMES: [&str; 6] =
-    ["/libomp", "/libiomp", "/libsimrun_", "/libcuda.so", "/libgcc_s", "/libarcher"];
+/// Whether an object is one of the runtimes, whose threads and locks order nothing that the program may rely on.
+pub fn is_runtime(object: &loaded::Object) -> bool {
+    crate::library::is_named(
+        object,
+        &["libomp", "libiomp", "libsimrun_", "libcuda.so", "libgcc_s", "libarcher"],
+    )
+}
 
 fn is_programs(caller: usize) -> bool {
     /// The answers for recent callers. Each entry is a caller shifted left, with the answer in bit 0.
@@ -155,8 +135,7 @@ fn is_programs(caller: usize) -> bool {
     let slot = &KNOWN[caller % KNOWN.len()];
     let mut known = slot.load(Relaxed);
     if known >> 1 != caller {
-        let file = loaded::containing(caller).map(|it| it.name.to_string_lossy());
-        let is_runtime = file.is_some_and(|file| RUNTIMES.iter().any(|name| file.contains(name)));
+        let is_runtime = loaded::containing(caller).is_some_and(|it| is_runtime(&it));
         known = caller << 1 | usize::from(!is_runtime);
         slot.store(known, Relaxed);
     }

@@ -41,7 +41,6 @@ mod instrumentation;
 #[cfg(not(test))]
 mod interposers;
 #[cfg(not(test))]
-#[allow(dead_code)]
 mod library;
 #[cfg(not(test))]
 mod ompt;

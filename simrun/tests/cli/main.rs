@@ -18,6 +18,7 @@ mod generated;
 mod gpu_builds;
 mod gpu_programs;
 mod kernel_checks;
+mod libraries;
 mod limits;
 mod loading;
 mod mpi;

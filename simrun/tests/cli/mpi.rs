@@ -1,10 +1,12 @@
-//! `examples/mpi` under MPICH.
+//! MPI programs under MPICH and Open MPI.
 
 use std::fmt::Display;
 use std::process::Command;
 
 use serde_json::Value;
+use simrun_events::findings::Finding;
 
+use crate::libraries::assert_each_call_is_checked;
 use crate::sandbox::{Ran, Sandbox, eventually};
 
 /// One of Debian's MPI libraries.
@@ -16,8 +18,41 @@ pub struct Mpi {
 }
 
 pub const MPICH: Mpi = Mpi { name: "mpich", variables: "UCX_TLS=self,sm" };
+const OPEN_MPI: Mpi = Mpi {
+    name: "openmpi",
+    variables: "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 \
+        OMPI_MCA_btl=self,vader OMPI_MCA_plm=isolated OMPI_MCA_rmaps_base_oversubscribe=1 \
+        OMPI_MCA_btl_vader_single_copy_mechanism=none",
+};
 
 impl Mpi {
+    /// A sandbox with `tests/libraries`, in which one of those programs has been built into `app`.
+    fn build(&self, program: &str, flags: &str) -> Sandbox {
+        let sandbox = Sandbox::new();
+        let line = format!("simrun cc -g -w {flags} libraries/{program} -o app {}", self.flags());
+        sandbox.copy("tests/libraries").run(&line).success();
+        sandbox
+    }
+
+    /// Runs `app` on two ranks, and leaves its findings in `report.json`.
+    fn run(&self, sandbox: &Sandbox, options: &str, arguments: &str) -> Ran {
+        let exec = format!("timeout 120 simrun exec --report report.json {options}");
+        sandbox.run(&format!("{exec} {} ./app {arguments}", self.launcher(2)))
+    }
+
+    /// Runs `app`, which must have one finding, on the line that is marked with its argument.
+    #[track_caller]
+    fn finds(&self, sandbox: &Sandbox, options: &str, mistake: &str, kind: &str) -> Finding {
+        let ran = self.run(sandbox, options, mistake);
+        let findings = sandbox.report("report.json").findings;
+        let [finding] = &findings[..] else { panic!("{mistake}: {}", ran.shown()) };
+        let source = sandbox.read(finding.file.as_ref().unwrap());
+        let line = source.lines().nth(finding.line.unwrap() as usize - 1).unwrap();
+        let is_right = finding.kind.to_string() == kind && line.ends_with(&format!(" {mistake}"));
+        assert!(is_right && ran.status == Some(66), "{mistake}: {}", ran.shown());
+        finding.clone()
+    }
+
     /// What its wrapper adds to a C compiler's command.
     pub fn flags(&self) -> String {
         let shown = Ran::of(Command::new(format!("mpicc.{}", self.name)).arg("-show")).success();
@@ -133,4 +168,82 @@ fn the_tasks_of_a_slurm_array_each_sweep_their_own_calls_of_several_ranks() {
     });
     assert!(first[0].contains("rank 0: ") && first[1].contains("rank 1: "), "{first:?}");
     assert!(!second.is_empty() && second.iter().all(|call| !first.contains(call)), "{second:?}");
+}
+
+#[test]
+fn the_checker_knows_the_bytes_that_each_call_reads_and_writes() {
+    for (mpi, flags, victim) in [(MPICH, "--check -O0", "first"), (OPEN_MPI, "--check -O1", "last")]
+    {
+        let sandbox = mpi.build("mpi.c", flags);
+        let mut source = sandbox.read("libraries/mpi.c");
+        if mpi.name == "openmpi" {
+            source = source.replace("MPI(RANGE(0, 3), RANGE(32, 3), MPI_Allreduce_init_c", "");
+            source = source.replace("WITH(MPI_Type_create_subarray_c", "");
+        }
+        assert_each_call_is_checked(&sandbox, &source, victim, |mode| mpi.run(&sandbox, "", mode));
+        mpi.run(&sandbox, "--gpu-aware-mpi", "device").assert_prints(0, "");
+    }
+}
+
+#[test]
+fn each_call_takes_device_memory_in_a_plain_build_if_a_scenario_says_so() {
+    for (mpi, flags) in [(MPICH, "--gpu -O0"), (OPEN_MPI, "")] {
+        let sandbox = mpi.build("mpi.c", flags);
+        sandbox.write("aware.toml", "gpu_aware_mpi = true");
+        mpi.run(&sandbox, "--scenario aware.toml", "device").assert_prints(0, "");
+    }
+}
+
+#[test]
+fn mistakes_with_device_buffers_are_found() {
+    for (mpi, flags) in [(MPICH, "--check"), (OPEN_MPI, "--check --gpu -O0")] {
+        let (sandbox, aware) = (mpi.build("gpu_aware.c", flags), "--gpu-aware-mpi");
+        mpi.run(&sandbox, aware, "").success();
+        for size in ["small", "large"] {
+            let help = mpi.finds(&sandbox, "", size, "device-pointer-on-host").help.unwrap();
+            assert!(help.contains(aware), "{help}");
+        }
+        for (mistake, kind) in [
+            ("host_reads", "device-pointer-on-host"),
+            ("too_long", "out-of-bounds"),
+            ("no_update_to", "stale-read"),
+            ("no_update_from", "stale-read"),
+            ("no_taskwait", "race"),
+        ] {
+            mpi.finds(&sandbox, aware, mistake, kind);
+        }
+    }
+}
+
+/// Only gfortran can read the modules of Debian's MPI libraries.
+#[test]
+fn each_interface_for_fortran_takes_device_memory() {
+    let sandbox = Sandbox::new();
+    sandbox.copy("tests/libraries");
+    for mpi in [MPICH, OPEN_MPI] {
+        let build =
+            format!("mpif90.{} -g -w -fopenmp -no-pie libraries/gpu_aware.F90 -o app", mpi.name);
+        sandbox.run(&build).success();
+        assert_eq!(mpi.run(&sandbox, "--gpu-aware-mpi", "").success(), "ok\nok\n");
+    }
+    OPEN_MPI.finds(&sandbox, "", "first", "device-pointer-on-host");
+}
+
+#[test]
+fn a_missing_update_before_a_send_is_found_in_fortran() {
+    let sandbox = Sandbox::new();
+    sandbox.copy("tests/libraries");
+    for (mpi, library) in [(MPICH, "mpichfort"), (OPEN_MPI, "mpi_mpifh")] {
+        // Open MPI's own header also has `MPI_Sizeof` for kinds of number that Debian's flang lacks.
+        if mpi.name == "openmpi" {
+            let parts = ["config", "constants", "handles", "sentinels"];
+            let header = parts.map(|part| format!("include 'mpif-{part}.h'\n")).concat();
+            sandbox.write("libraries/mpif.h", header);
+        }
+        let build =
+            format!("simrun fc --check -g libraries/halo.F90 -o app -l{library} {}", mpi.flags());
+        sandbox.run(&build).assert_prints(0, "");
+        mpi.run(&sandbox, "", "").success();
+        mpi.finds(&sandbox, "", "no_update_from", "stale-read");
+    }
 }

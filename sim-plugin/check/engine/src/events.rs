@@ -266,7 +266,7 @@ impl<P: Program> Engine<P> {
     }
 
     /// Follows a copy, or a fill if it has no source. Outside a construct, it is a routine's.
-    pub(crate) fn copy(
+    fn copy(
         &self,
         thread: &mut ThreadOrder,
         construct: Option<&mut Construct>,
@@ -317,7 +317,7 @@ impl<P: Program> Engine<P> {
     }
 
     /// Changes the states at the destination of a copy. Undefined bytes stay undefined there.
-    fn copy_states(
+    pub(crate) fn copy_states(
         &self,
         thread: &ThreadOrder,
         from: Option<End>,

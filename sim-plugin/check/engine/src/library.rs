@@ -50,7 +50,8 @@ impl<P: Program> Engine<P> {
         doubtful.into_iter().for_each(|bytes| self.host_access(thread, read(bytes)));
     }
 
-    /// Checks a library's use of some pieces of one object in device memory, which counts as one copy.
+    /// Checks a library's use of some pieces of one device's memory. Only a construct's segment can
+    /// hold accesses to that, so the call becomes one.
     pub fn library_access_on_device(
         &self,
         thread: &mut Thread,
@@ -62,18 +63,14 @@ impl<P: Program> Engine<P> {
         let order = &mut thread.order;
         let mut construct = self.begin(order, device, Directive::Update, None);
         for bytes in pieces {
-            if how == BufferUse::Write {
-                let to = End::Device(device, bytes.start);
-                self.copy(order, Some(&mut construct), None, to, bytes.len());
+            let is_write = how == BufferUse::Write;
+            if is_write {
+                self.copy_states(order, None, End::Device(device, bytes.start), bytes.len(), None);
             } else {
                 self.check_device_is_current(device, bytes, caller);
-                self.record(
-                    &mut construct,
-                    Some(device),
-                    Run::whole(bytes.clone(), false),
-                    Role::Copy,
-                );
             }
+            let run = Run { caller, ..Run::whole(bytes.clone(), is_write) };
+            self.record(&mut construct, Some(device), run, Role::Host);
         }
         self.end(order, construct);
     }

@@ -134,7 +134,7 @@ impl Device {
         // SAFETY: the plugin keeps the loader's contract, and the payload is no longer read.
         unsafe {
             let handle = || self.loader.handle(request, &payload[values.byte_offset()..]);
-            let reply: Reply = simrun_sys::signal::keeping_handlers(crash::SIGNALS, handle);
+            let reply: Reply = simrun_sys::signal::keeping_handlers(handle);
             self.channel.write_payload(&[&serde_json::to_vec(&reply)?])
         }
     }
@@ -182,7 +182,7 @@ fn spare_address_space() {
 
 fn catch_crashes() {
     crash::set_reporter(record_crash);
-    for signal in crash::SIGNALS {
+    for signal in simrun_sys::signal::CRASHES {
         // SAFETY: the handler neither allocates nor waits for anything that its thread could hold.
         unsafe { simrun_sys::signal::catch(signal, on_signal) };
     }

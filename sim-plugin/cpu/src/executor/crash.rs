@@ -1,19 +1,15 @@
 //! Catches the signals of a crash, works out its cause, and ends the process after device code has failed.
 
-use std::ffi::c_int;
 use std::fmt;
 use std::sync::OnceLock;
 
-use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
+use libc::{siginfo_t, ucontext_t};
 use simrun_events::findings::{Stack, UNTESTED_STATUS};
 use simrun_sys::signal::Interrupted;
 use simrun_sys::stdio::try_flush_output;
 
 use super::stack::{self, Position};
 use crate::failure::{AccessKind, Cause};
-
-/// The signals that code raises against itself.
-pub const SIGNALS: [c_int; 6] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT];
 
 /// A signal, as its handler sees it.
 #[derive(Clone, Copy, Debug)]

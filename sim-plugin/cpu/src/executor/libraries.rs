@@ -1,13 +1,13 @@
 //! Finds the host libraries that an image lists, in the program and without loading any.
 
 use std::collections::HashSet;
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use goblin::elf::Elf;
-use goblin::elf::dynamic::{DT_NEEDED, DT_NULL, DT_SONAME, DT_STRSZ, DT_STRTAB};
 use serde::{Deserialize, Serialize};
+use simrun_sys::dynamic::{NEEDED, SONAME};
 use simrun_sys::{libomp, loaded};
 
 use super::image::ParsedImage;
@@ -128,20 +128,15 @@ fn search_path(elf: &Elf<'_>, file: &Path) -> Vec<PathBuf> {
 fn find_loaded(name: &str) -> Option<Object> {
     loaded::find_map(|info| {
         let path = Path::new(OsStr::from_bytes(info.name.to_bytes()));
-        let (entries, strings) = dynamic_section(info)?;
-        let texts = |tag| {
-            let offsets = entries.iter().filter(move |entry| entry[0] == tag);
-            offsets.filter_map(|entry| {
-                CStr::from_bytes_until_nul(strings.get(entry[1] as usize..)?).ok()?.to_str().ok()
-            })
-        };
-        let soname = texts(DT_SONAME).next();
+        let texts = |tag| info.dynamic_texts(tag).filter_map(|it| it.to_str().ok());
+        let strings = info.dynamic_strings();
+        let soname = texts(SONAME).next();
         (soname == Some(name) || path.ends_with(name)).then(|| Object {
             loaded: Some(info),
             path: path.into(),
-            needed: texts(DT_NEEDED).map(Into::into).collect(),
+            needed: texts(NEEDED).map(Into::into).collect(),
             search_path: Vec::new(),
-            registers_images: texts(DT_NEEDED).any(is_offload_runtime)
+            registers_images: texts(NEEDED).any(is_offload_runtime)
                 && strings.split(|byte| *byte == 0).any(|text| text == REGISTER.as_bytes()),
         })
     })
@@ -154,22 +149,4 @@ pub fn thread_local_of(address: usize) -> Option<(usize, usize)> {
         let offset = address.checked_sub(info.thread_local_data)?;
         (offset < header.p_memsz as usize).then_some((info.thread_local_block, offset))
     })
-}
-
-/// An object's dynamic entries, as tag and value, and its string table.
-fn dynamic_section(info: loaded::Object) -> Option<(&'static [[u64; 2]], &'static [u8])> {
-    let header = info.segments.iter().find(|header| header.p_type == libc::PT_DYNAMIC)?;
-    let base = info.base as u64;
-    let start = base.wrapping_add(header.p_vaddr) as *const [u64; 2];
-    // SAFETY: the loader has mapped the section, and reads it up to the same terminator.
-    let entries = unsafe {
-        let count = (0..).take_while(|index| (*start.add(*index))[0] != DT_NULL).count();
-        std::slice::from_raw_parts(start, count)
-    };
-    let value = |tag| entries.iter().find(|entry| entry[0] == tag).map(|entry| entry[1]);
-    let (table, len) = (value(DT_STRTAB)?, value(DT_STRSZ)?);
-    // The loader has added the base already, unless the section is read-only.
-    let table = if table < base { table + base } else { table };
-    // SAFETY: the loader has mapped the table.
-    Some((entries, unsafe { std::slice::from_raw_parts(table as *const u8, len as usize) }))
 }

@@ -5,6 +5,7 @@ mod engine;
 mod findings;
 mod memory;
 mod modules;
+mod mpi;
 mod signals;
 
 use std::mem::ManuallyDrop;
@@ -187,6 +188,7 @@ impl SimDevice {
     }
 
     fn new(engine: Engine, memory: Arc<Memory>) -> Self {
+        mpi::attach();
         Self(ManuallyDrop::new(Parts { modules: Modules::default(), engine, memory }))
     }
 

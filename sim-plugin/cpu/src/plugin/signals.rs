@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex, Weak};
 
 use simrun_events::findings::{AddressKind, RawFinding, address, report_crash};
 use simrun_sys::lock;
-use simrun_sys::signal::ProgramsAction;
+use simrun_sys::signal::{CRASHES, ProgramsAction};
 
 use super::findings;
 use super::memory::{DeviceGroup, Memory};
-use crate::executor::crash::{self, Fault, SIGNALS};
+use crate::executor::crash::{self, Fault};
 use crate::executor::{self, Loader};
 use crate::failure::{AccessKind, Cause};
 
 /// The images and the memory of each device whose kernels run in this process.
 static DEVICES: Mutex<Vec<(Weak<Loader>, Weak<Memory>)>> = Mutex::new(Vec::new());
-/// What the program had chosen for each of [`SIGNALS`], where this module has taken its place.
-static PREVIOUS: [ProgramsAction; SIGNALS.len()] = [const { ProgramsAction::new() }; _];
+/// What the program had chosen for each of [`CRASHES`], where this module has taken its place.
+static PREVIOUS: [ProgramsAction; CRASHES.len()] = [const { ProgramsAction::new() }; _];
 
 pub fn report_crashes_of(loader: &Arc<Loader>, memory: &Arc<Memory>) {
     let mut devices = lock(&DEVICES);
@@ -36,7 +36,7 @@ pub fn report_device_pointers() {
 }
 
 fn catch(is_wanted: impl Fn(c_int) -> bool) {
-    for (signal, previous) in SIGNALS.into_iter().zip(&PREVIOUS).filter(|it| is_wanted(it.0)) {
+    for (signal, previous) in CRASHES.into_iter().zip(&PREVIOUS).filter(|it| is_wanted(it.0)) {
         // SAFETY: the handler allocates only for a fault that is about to end the program.
         unsafe { previous.precede(signal, on_signal) };
     }
@@ -46,7 +46,7 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
     executor::stop_if_libomp_lacks_threads(signal);
     // SAFETY: these are what the system passes to a handler.
     explain(&unsafe { Fault::new(&*info, &*context.cast()) });
-    if let Some(index) = SIGNALS.iter().position(|known| *known == signal) {
+    if let Some(index) = CRASHES.iter().position(|known| *known == signal) {
         // SAFETY: these are what the system has passed.
         unsafe { PREVIOUS[index].pass_on(signal, info, context) };
     }

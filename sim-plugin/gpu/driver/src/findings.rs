@@ -224,27 +224,30 @@ pub fn source_stack(frames: &[engine::SourceFrame]) -> Vec<SourceFrame> {
 
 // The host's faults on device addresses. Any other fault is passed on to the program.
 
-static REPORTER: OnceLock<Reporter> = OnceLock::new();
+pub static REPORTER: OnceLock<Reporter> = OnceLock::new();
 static PROGRAMS_ACTION: ProgramsAction = ProgramsAction::new();
 
 /// Starts watching for them. Only the first call counts.
 pub fn catch_host_accesses(reporter: Reporter) {
     REPORTER.get_or_init(|| reporter);
+    crate::mpi::attach();
     // SAFETY: the handler allocates only for a fault that is about to end the program.
     unsafe { PROGRAMS_ACTION.precede(libc::SIGSEGV, on_fault) };
+}
+
+/// Whether an address is one that the host cannot use.
+pub fn is_on_device(address: &usize) -> bool {
+    !is_forked_child()
+        && !matches!(
+            MEMORY.locate(*address),
+            Place::Outside | Place::Live(Extent { gpu: None, .. })
+        )
 }
 
 unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: these are what the system passes to a handler.
     let Interrupted { instruction, address, is_write, .. } =
         unsafe { Interrupted::new(&*info, &*context.cast()) };
-    let is_on_device = |address: &usize| {
-        !is_forked_child()
-            && !matches!(
-                MEMORY.locate(*address),
-                Place::Outside | Place::Live(Extent { gpu: None, .. })
-            )
-    };
     if let Some(address) = address.filter(is_on_device) {
         let kind = if is_write { AccessKind::Write } else { AccessKind::Read };
         let record_stack = |stack: &mut Stack| stack.unwind_from(instruction);

@@ -30,6 +30,7 @@ mod findings;
 mod libgomp;
 mod memory;
 mod module;
+mod mpi;
 mod probe;
 mod stream;
 #[cfg(feature = "testing")]

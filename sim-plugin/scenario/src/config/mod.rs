@@ -52,6 +52,9 @@ pub struct Config {
     /// Whether every operation becomes a [`Called`](simrun_events::Event::Called) event.
     #[serde(skip_serializing_if = "is_default")]
     pub census: bool,
+    /// Whether MPI may be given device addresses.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_aware_mpi: bool,
 }
 
 /// Where kernels run.
@@ -122,6 +125,7 @@ impl Default for Config {
             sleepless: false,
             schedule: Schedule::Free,
             census: false,
+            gpu_aware_mpi: false,
         }
     }
 }

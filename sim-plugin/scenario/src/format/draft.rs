@@ -45,7 +45,8 @@ fn time(time: Duration) -> Value {
 impl Draft<'_> {
     /// The text of its file.
     pub fn to_toml(&self) -> String {
-        let Config { isolation, devices, faults, seed, sleepless, schedule, .. } = self.sim;
+        let Config { isolation, devices, faults, seed, sleepless, schedule, gpu_aware_mpi, .. } =
+            self.sim;
         let program = table([
             ("command", Some(self.command.to_vec().into())),
             ("directory", Some(self.directory.into())),
@@ -64,6 +65,7 @@ impl Draft<'_> {
             ("description", Some(self.description.into())),
             ("seed", (*seed != 0).then(|| number(*seed))),
             ("isolation", (*isolation == Isolation::None).then(|| "none".into())),
+            ("gpu_aware_mpi", gpu_aware_mpi.then_some(true.into())),
             ("sleep", sleepless.then_some(false.into())),
             ("jitter", (*schedule == Schedule::Varied).then_some(true.into())),
             ("replay", replay.map(Value::from)),

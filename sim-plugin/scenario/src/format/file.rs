@@ -21,6 +21,8 @@ pub struct File {
     pub seed: Option<Count>,
     /// Where kernels run.
     pub isolation: Option<Choice<Isolation>>,
+    /// Whether MPI may be given device addresses.
+    pub gpu_aware_mpi: Option<Switch>,
     /// If false, slow operations only add up their time.
     pub sleep: Option<Switch>,
     /// Whether the seed varies the timing and order of device operations.

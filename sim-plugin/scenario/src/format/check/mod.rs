@@ -21,6 +21,7 @@ pub fn scenario(file: file::File, folder: &Path) -> Result<Scenario> {
         isolation: file.isolation.as_ref().map(|mode| mode.0).unwrap_or_default(),
         seed: file.seed.as_ref().map_or(0, |seed| seed.0),
         sleepless: file.sleep.as_ref().is_some_and(|sleep| !sleep.0),
+        gpu_aware_mpi: file.gpu_aware_mpi.as_ref().is_some_and(|it| it.0),
         schedule: schedule(&file, folder)?,
         ..Config::default()
     };
