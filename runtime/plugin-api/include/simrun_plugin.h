@@ -72,6 +72,9 @@ enum {
   // A copy to the host can be queued behind a kernel without waiting for that kernel. The runtime
   // then waits once for a kernel and its small results.
   SIMRUN_CAPABILITY_QUEUED_KERNELS = 0x100,
+  // Its kernels always reach all of the program's memory, and should use that in place of copies,
+  // even without `requires unified_shared_memory`.
+  SIMRUN_CAPABILITY_ZERO_COPY = 0x200,
 };
 
 typedef struct {

@@ -43,6 +43,9 @@ bitflags::bitflags! {
         /// A copy to the host can be queued behind a kernel without waiting for that kernel. The runtime
         /// then waits once for a kernel and its small results.
         const QUEUED_KERNELS = 0x100;
+        /// Its kernels always reach all of the program's memory, and should use that in place of copies,
+        /// even without `requires unified_shared_memory`.
+        const ZERO_COPY = 0x200;
     }
 }
 

@@ -134,7 +134,7 @@ impl<P: Plugin> Plugin for FaultyPlugin<P> {
             // Each copy must come at its own time and with its variable, to be struck, delayed or ordered.
             info.capabilities -= Capabilities::QUEUED_KERNELS;
             for (feature, capability) in [
-                (Feature::UnifiedMemory, Capabilities::UNIFIED_MEMORY),
+                (Feature::UnifiedMemory, Capabilities::UNIFIED_MEMORY | Capabilities::ZERO_COPY),
                 (Feature::EmptyImages, Capabilities::EMPTY_IMAGES),
             ] {
                 if !settings.has(feature) {

@@ -14,7 +14,6 @@
 #![cfg_attr(panic = "abort", no_std)]
 
 use core::ffi::{CStr, c_char, c_int, c_long, c_uint};
-use core::fmt::Write;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
@@ -124,9 +123,9 @@ pub unsafe extern "C" fn la_objsearch(
     }
     match wanted.strip_prefix(LIBRARY.as_bytes()) {
         _ if RUNTIME_PATH.get().is_empty() => return name,
-        Some([]) => {}
-        Some([b'.', ..]) if SONAMES.iter().any(|soname| soname.as_bytes() == wanted) => {}
-        Some([b'.', b'0'..=b'9', ..]) => refuse(wanted),
+        // A name such as `libomptarget.so.19.0git` says little about the interface. The runtime judges
+        // that by the versions in the program's own structures.
+        Some([] | [b'.', b'0'..=b'9', ..]) => {}
         _ => return name,
     }
     // glibc records the name that was asked for only when a replacement loads a new file, and
@@ -168,16 +167,4 @@ pub extern "C" fn la_objclose(cookie: &usize) -> c_uint {
 
 fn file_name(path: &CStr) -> &[u8] {
     path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
-}
-
-fn refuse(soname: &[u8]) -> ! {
-    let (oldest, newest) = CLANG_VERSIONS.into_inner();
-    system::write_error(b"simrun: error: the program needs ");
-    system::write_error(soname);
-    _ = writeln!(
-        system::Stderr,
-        ", an offload interface that this runtime does not speak: \
-         build it with clang {oldest} to {newest}"
-    );
-    system::exit(1)
 }

@@ -1,28 +1,8 @@
 //! What would otherwise come from libc, for x86-64 Linux.
 
 use core::arch::asm;
-use core::fmt;
 
-const WRITE: usize = 1;
 const MPROTECT: usize = 10;
-const EXIT_GROUP: usize = 231;
-
-pub struct Stderr;
-
-impl fmt::Write for Stderr {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        write_error(text.as_bytes());
-        Ok(())
-    }
-}
-
-pub fn write_error(bytes: &[u8]) {
-    // SAFETY: the call only reads the slice, and the registers that it changes are declared.
-    unsafe {
-        asm!("syscall", inout("rax") WRITE => _, in("rdi") 2usize, in("rsi") bytes.as_ptr(),
-            in("rdx") bytes.len(), out("rcx") _, out("r11") _, options(nostack, readonly));
-    }
-}
 
 /// Sets the protection of the page that holds an address, and says whether that worked.
 ///
@@ -39,15 +19,12 @@ pub unsafe fn protect_page(address: usize, protection: usize) -> bool {
     result == 0
 }
 
-pub fn exit(status: usize) -> ! {
-    // SAFETY: the call ends the process.
-    unsafe { asm!("syscall", in("rax") EXIT_GROUP, in("rdi") status, options(noreturn)) }
-}
-
 #[cfg(panic = "abort")]
 #[panic_handler]
 fn stop(_: &core::panic::PanicInfo) -> ! {
-    exit(1)
+    const EXIT_GROUP: usize = 231;
+    // SAFETY: the call ends the process.
+    unsafe { asm!("syscall", in("rax") EXIT_GROUP, in("rdi") 1usize, options(noreturn)) }
 }
 
 // The functions that compiled Rust calls. Written in Rust, each would be optimised into itself.

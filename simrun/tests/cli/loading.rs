@@ -1,4 +1,4 @@
-//! However a program asks for libomptarget, it gets ours or a refusal, and never LLVM's.
+//! However a program asks for libomptarget, it gets ours, and never LLVM's.
 
 use crate::sandbox::{Sandbox, WHERE};
 
@@ -62,15 +62,25 @@ fn opened_libraries_of_two_releases_share_our_runtime() {
 }
 
 #[test]
-fn another_releases_interface_is_refused_by_name() {
-    let sandbox = Sandbox::new();
-    for soname in ["libomptarget.so.16", "libomptarget.so.18.1", "libomptarget.so.24.1"] {
+fn a_program_is_judged_by_its_interface_and_not_by_its_librarys_name() {
+    let sandbox = Sandbox::with_app(WHERE, "");
+    // The names are equally long, and the device image names the library too.
+    let renamed =
+        "LC_ALL=C sed s/libomptarget.so.[12][0-9].1/libomptarget.so.0git/g app >git; chmod +x git";
+    sandbox.shell(renamed).success();
+    assert_eq!(sandbox.run("simrun exec ./git").success(), sandbox.on_our_runtime(4));
+    for soname in ["libomptarget.so.19.0git", "libomptarget.so.24.1"] {
         build_user_of(&sandbox, soname, "-o program");
-        sandbox.run("./program").success();
-        let ran = sandbox.run("simrun exec sh -c ./program");
-        ran.assert_fails(1, &format!("simrun: error: the program needs {soname}, "));
-        ran.assert_fails(1, "build it with clang 19 to 23\n");
+        sandbox.run("simrun exec sh -c ./program").success();
     }
+
+    let launch = "int __tgt_target_kernel(void *, long, int, int, void *, int *);
+        int main(void) { return __tgt_target_kernel(0, 0, 0, 0, 0, (int[30]){6}); }";
+    let ran = Sandbox::with_app(launch, "").run("simrun exec ./app");
+    ran.assert_fails(
+        1,
+        "kernel arguments version 6 (clang 24 or newer), and Simrun knows versions 3 and 5",
+    );
 }
 
 /// Links to a stand-in for a release of LLVM's runtime, which lies on the result's `DT_RPATH`.

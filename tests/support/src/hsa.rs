@@ -9,6 +9,7 @@
 //! | `gpus` | Target IDs between commas; generic ones follow after `/`. One gfx90a by default. |
 //! | `memory`, `uuid` | Each GPU's bytes (256 MiB by default) and identifier |
 //! | `peers=no`, `queues=N` | GPUs cannot reach each other's memory; the most AQL queues |
+//! | `chip`, `locks=known` | Each GPU's chip number; queries know locked memory by its host address |
 //! | `old=yes` | Like ROCm 5.2: no code objects after version 4, and no clock rate |
 //! | `fail`, `skip`, `status` | Fail one call of this function (`*`: any), after so many, like so |
 //! | `fault` | The next kernel has a `trap`, `memory` fault, `reset` or `hang`; or `copy` fails |
@@ -54,6 +55,8 @@ pub struct Report {
     pub live: BTreeMap<String, usize>,
     /// How often each function that returns a status was called.
     pub calls: BTreeMap<String, usize>,
+    /// How many waits for a signal were `spinning`, and how many `sleeping`.
+    pub waits: BTreeMap<String, usize>,
     /// The function that `fail` has made fail, or nothing.
     pub failed_call: String,
     /// The kernels that have run.
@@ -142,6 +145,20 @@ impl StandIn {
         unsafe {
             let set = self.library.get::<unsafe extern "C" fn(*const c_char)>("hsa_stand_in_set");
             set.expect("it is the stand-in")(settings.as_ptr());
+        }
+    }
+
+    /// Keeps some memory page-locked while `work` runs, as the program's own HIP code might.
+    pub fn while_locked(&self, bytes: &[u8], work: impl FnOnce()) {
+        type Lock = unsafe extern "C" fn(*const u8, usize, usize, i32, &mut usize) -> u32;
+        type Unlock = unsafe extern "C" fn(*const u8) -> u32;
+        // SAFETY: the functions have these types, and the memory outlives its lock.
+        unsafe {
+            let lock = self.library.get::<Lock>("hsa_amd_memory_lock").expect("it is the stand-in");
+            assert_eq!(lock(bytes.as_ptr(), bytes.len(), 0, 0, &mut 0), 0);
+            work();
+            let unlock = self.library.get::<Unlock>("hsa_amd_memory_unlock");
+            assert_eq!(unlock.expect("it is the stand-in")(bytes.as_ptr()), 0);
         }
     }
 

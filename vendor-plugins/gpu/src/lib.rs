@@ -30,7 +30,7 @@ pub use image::{ImageSymbols, bad_image, missing_symbol};
 pub use memory::{ALLOCATOR_ALIGN, Allocator, MemoryPool};
 pub use module::GpuModule;
 pub use pinning::{PageLock, PageLocker, Pin, PinnedRanges, already_locked};
-pub use rpc::{ptx_words, refuse_rpc};
+pub use rpc::{amd_image_uses, ptx_words, refuse_rpc};
 pub use settings::Settings;
 pub use sizing::{Grid, Limits};
 pub use stream::{GpuStream, Staging, StreamPool, WordFill};

@@ -107,7 +107,7 @@ impl PinnedRanges {
         len: usize,
     ) -> Option<Result<Pin>> {
         let (mut own, mut neighbours) = (at..at + len, Vec::new());
-        let pages = HostAddr(at.0 / PAGE * PAGE)..HostAddr(own.end.0.next_multiple_of(PAGE));
+        let pages = pages_of(at, len);
         for (&start, range) in lock(&self.by_start).range(..pages.end) {
             match start + range.len {
                 end if end <= pages.start => continue,
@@ -156,6 +156,12 @@ impl PinnedRanges {
         driver.unlock_pages(start)
     }
 
+    /// Whether a range has any page of these bytes.
+    pub fn overlaps(&self, at: HostAddr, len: usize) -> bool {
+        let (pages, ranges) = (pages_of(at, len), lock(&self.by_start));
+        ranges.range(..pages.end).any(|(&start, range)| start + range.len > pages.start)
+    }
+
     /// How many of these bytes come before the next start or end of a range.
     pub fn until_edge(&self, at: HostAddr, len: usize) -> usize {
         let mut piece = len;
@@ -168,6 +174,10 @@ impl PinnedRanges {
         }
         piece
     }
+}
+
+fn pages_of(at: HostAddr, len: usize) -> std::ops::Range<HostAddr> {
+    HostAddr(at.0 / PAGE * PAGE)..HostAddr((at.0 + len).next_multiple_of(PAGE))
 }
 
 /// Removes one user of a range if it has others, and returns whether it had.

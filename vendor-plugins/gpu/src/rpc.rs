@@ -93,20 +93,32 @@ fn use_in_cubin(elf: &Elf) -> Option<&'static str> {
     None
 }
 
-/// AMD's linker drops the functions that nothing calls, and leaves a relocation only for an address in
-/// data. Code computes an address from its own.
 fn use_in_code_object(image: &[u8], elf: &Elf) -> Option<&'static str> {
-    let is_used = |index, addresses: Range<u64>| {
-        let mut code = elf.section_headers.iter().filter(|section| section.is_executable());
-        let is_own = |addend: i64| addresses.contains(&(addend as u64));
-        elf.dynrelas.iter().any(|it| it.r_sym == index || it.r_addend.is_some_and(is_own))
-            || code.any(|section| computes_address(image, section, &addresses))
-    };
     elf.dynsyms.iter().enumerate().find_map(|(index, symbol)| {
         let name = as_rpc_symbol(elf.dynstrtab.get_at(symbol.st_name)?)?;
-        let addresses = symbol.st_value..symbol.st_value.saturating_add(symbol.st_size);
-        (symbol.st_shndx == SHN_UNDEF as usize || is_used(index, addresses)).then_some(name)
+        is_used(image, elf, index, &symbol).then_some(name)
     })
+}
+
+/// Whether the code or data of an AMD code object refers to the variable with this name.
+pub fn amd_image_uses(image: &[u8], name: &str) -> bool {
+    Elf::parse(image).is_ok_and(|elf| {
+        elf.dynsyms.iter().enumerate().any(|(index, symbol)| {
+            elf.dynstrtab.get_at(symbol.st_name) == Some(name)
+                && is_used(image, &elf, index, &symbol)
+        })
+    })
+}
+
+/// AMD's linker drops the functions that nothing calls, and leaves a relocation only for an address in
+/// data. Code computes an address from its own.
+fn is_used(image: &[u8], elf: &Elf, index: usize, symbol: &Sym) -> bool {
+    let addresses = symbol.st_value..symbol.st_value.saturating_add(symbol.st_size);
+    let mut code = elf.section_headers.iter().filter(|section| section.is_executable());
+    let is_own = |addend: i64| addresses.contains(&(addend as u64));
+    symbol.st_shndx == SHN_UNDEF as usize
+        || elf.dynrelas.iter().any(|it| it.r_sym == index || it.r_addend.is_some_and(is_own))
+        || code.any(|section| computes_address(image, section, &addresses))
 }
 
 /// Whether AMD code has an `s_getpc_b64`, and soon after it an `s_add_u32` of a constant that leads to

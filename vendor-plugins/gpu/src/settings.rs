@@ -21,6 +21,8 @@ pub struct Settings {
     pub debug_bits: u32,
     /// `LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD`: the largest allocation that is pooled, which may be zero.
     pub pool_threshold: Option<usize>,
+    /// `LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT`: how long a wait for an AMD GPU spins before it sleeps.
+    pub spin_microseconds: Option<u64>,
 }
 
 impl Settings {
@@ -40,6 +42,7 @@ impl Settings {
             shared_bytes: number(&variable, "LIBOMPTARGET_SHARED_MEMORY_SIZE")?.unwrap_or(0),
             debug_bits: number(&variable, "LIBOMPTARGET_DEVICE_RTL_DEBUG")?.unwrap_or(0),
             pool_threshold: number(&variable, "LIBOMPTARGET_MEMORY_MANAGER_THRESHOLD")?,
+            spin_microseconds: number(&variable, "LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT")?,
         })
     }
 }

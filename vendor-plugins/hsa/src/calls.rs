@@ -267,19 +267,30 @@ impl Hsa {
         }
     }
 
-    /// What the driver knows of the memory around a host or device address.
-    pub fn pointer_info(&self, address: usize) -> Result<hsa_amd_pointer_info_t> {
+    /// What the driver knows of the memory around a host or device address, and the agents that reach it.
+    pub fn pointer_info(
+        &self,
+        address: usize,
+    ) -> Result<(hsa_amd_pointer_info_t, Vec<hsa_agent_t>)> {
         let mut info = hsa_amd_pointer_info_t {
             size: size_of::<hsa_amd_pointer_info_t>() as u32,
             ..Default::default()
         };
-        let address = std::ptr::without_provenance(address);
-        // SAFETY: the driver only looks the address up, and fills no more of the structure than
-        // `size` says, even if its own version is longer.
+        let (address, mut count, mut list) = (std::ptr::without_provenance(address), 0, null_mut());
+        // SAFETY: the driver only looks the address up, and fills no more of the structure than `size`
+        // says, even if its own version is longer. If it makes a list, that is ours to free.
         unsafe {
-            call!(self.hsa_amd_pointer_info(address, &mut info, None, null_mut(), null_mut()))
-        }?;
-        Ok(info)
+            call!(self.hsa_amd_pointer_info(
+                address,
+                &mut info,
+                Some(libc::malloc),
+                &mut count,
+                &mut list
+            ))?;
+            let agents = (0..count as usize).map(|index| list.add(index).read()).collect();
+            libc::free(list.cast());
+            Ok((info, agents))
+        }
     }
 
     /// Page-locks host memory for all GPUs, and returns its address on them.
@@ -351,11 +362,10 @@ impl Hsa {
     }
 
     /// Waits for a value below 1, for about so many ticks at most, and returns the value.
-    pub fn wait(&self, signal: hsa_signal_t, ticks: u64) -> i64 {
-        // The driver spins for a moment before it blocks.
-        let (below, blocked) = (HSA_SIGNAL_CONDITION_LT, HSA_WAIT_STATE_BLOCKED);
+    pub fn wait(&self, signal: hsa_signal_t, ticks: u64, state: hsa_wait_state_t) -> i64 {
+        let below = HSA_SIGNAL_CONDITION_LT;
         // SAFETY: the handle is live.
-        unsafe { (self.functions.hsa_signal_wait_scacquire)(signal, below, 1, ticks, blocked) }
+        unsafe { (self.functions.hsa_signal_wait_scacquire)(signal, below, 1, ticks, state) }
     }
 
     /// Creates a queue of so many packets, for several producers.

@@ -1,7 +1,7 @@
 //! A started GPU: its queues, signals and memory, page-locking, and interop.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
 
 use simrun_gpu::{
     DeviceEnvironment, GpuContext, Health, MemoryPool, PageLock, PageLocker, PinnedRanges,
@@ -10,7 +10,9 @@ use simrun_gpu::{
 use simrun_plugin_api::{DeviceAddr, HostAddr, Interop, MemoryKind, Result};
 
 use crate::machine::{Gpu, Machine};
-use crate::owned::{AqlQueue, AqlQueues, Completion, DriverAllocator, SignalPool, barrier_packet};
+use crate::owned::{
+    AqlQueue, AqlQueues, Block, Completion, DriverAllocator, SignalPool, barrier_packet,
+};
 use crate::raw::*;
 
 /// The most unused host memory that a device keeps page-locked.
@@ -32,26 +34,53 @@ pub struct Context {
     /// Host and shared allocations and staging buffers, which every GPU reaches.
     pub host_memory: MemoryPool<DriverAllocator>,
     pub kernarg_memory: MemoryPool<DriverAllocator>,
+    /// The device's one large heap for `malloc` in kernels, while an image has it.
+    pub large_heap: Mutex<Weak<Block>>,
 }
 
 impl Context {
     pub fn start(machine: &'static Machine, gpu: &'static Gpu) -> Result<Self> {
         let (hsa, host_pool) = (&machine.hsa, machine.host_pool);
         let settings = Settings::from_env()?;
-        let allocator = |pool, other_agents| DriverAllocator { hsa, pool, other_agents };
-        let memory = |pool, agents| MemoryPool::new(allocator(pool, agents), HOST_CACHE);
+        let memory = |pool, other_agents| {
+            let allocator = DriverAllocator { hsa, pool, other_agents, needs_others: true };
+            MemoryPool::new(allocator, HOST_CACHE)
+        };
+        // Kernels on other GPUs and GPU-aware MPI expect to reach a GPU's memory, as they do under LLVM's
+        // runtime. On a card whose memory is not all visible on the PCI bus they cannot, and it still works.
+        let mut peers = machine.gpus_reaching(gpu.pool)?;
+        peers.retain(|agent| agent.handle != gpu.agent.handle);
+        let own = DriverAllocator { hsa, pool: gpu.pool, other_agents: peers, needs_others: false };
         let context = Self {
             machine,
             gpu,
             settings,
             aql_queues: AqlQueues::new(hsa, gpu)?,
-            signals: SignalPool::new(machine, gpu),
-            device_memory: MemoryPool::for_device(allocator(gpu.pool, Vec::new()), &settings),
+            signals: SignalPool::new(machine, gpu, &settings),
+            device_memory: MemoryPool::for_device(own, &settings),
             host_memory: memory(host_pool, machine.gpus_reaching(host_pool)?),
+            large_heap: Mutex::default(),
             kernarg_memory: memory(machine.kernarg_pool, vec![gpu.agent]),
         };
         gpu.started.store(true, Ordering::Relaxed);
         Ok(context)
+    }
+
+    /// Whether these bytes lie in host memory that was allocated for this GPU, as by `hipHostMalloc`.
+    pub fn is_host_allocation(&self, at: HostAddr, len: usize) -> Result<bool> {
+        let (kind, address) = self.look_up(at, len)?;
+        Ok(kind == HSA_EXT_POINTER_TYPE_HSA && address == Some(DeviceAddr(at.0)))
+    }
+
+    /// What the driver takes some host memory for, and where this GPU reaches all of it if it does.
+    fn look_up(&self, at: HostAddr, len: usize) -> Result<(u32, Option<DeviceAddr>)> {
+        let (info, agents) = self.machine.hsa.pointer_info(at.0)?;
+        let is_gpu = |agent: &hsa_agent_t, gpu: &Gpu| agent.handle == gpu.agent.handle;
+        let is_reached = agents.iter().any(|agent| is_gpu(agent, self.gpu))
+            && !self.machine.gpus.iter().any(|gpu| is_gpu(&info.agentOwner, gpu));
+        let offset = at.0.checked_sub(info.hostBaseAddress.addr());
+        let offset = offset.filter(|it| is_reached && it.saturating_add(len) <= info.sizeInBytes);
+        Ok((info.type_, offset.map(|offset| DeviceAddr::from_ptr(info.agentBaseAddress) + offset)))
     }
 }
 
@@ -60,12 +89,15 @@ impl PageLocker for Context {
         if self.host_memory.contains(DeviceAddr(at.0), len) {
             return Ok(PageLock::Existing(DeviceAddr(at.0)));
         }
-        // Other memory that the driver knows must not be locked, since unlocking would take it
-        // from its other users.
-        if self.machine.hsa.pointer_info(at.0)?.type_ != HSA_EXT_POINTER_TYPE_UNKNOWN {
-            return Err(already_locked(at, len));
+        // Other memory that the driver knows must not be locked, since unlocking would take it from its
+        // other users. A lock of the plugin's own is not to be relied on without a share in it.
+        match self.look_up(at, len)? {
+            (HSA_EXT_POINTER_TYPE_UNKNOWN, _) => self.machine.hsa.lock(at, len).map(PageLock::New),
+            (_, Some(address)) if !self.pinned().overlaps(at, len) => {
+                Ok(PageLock::Existing(address))
+            }
+            _ => Err(already_locked(at, len)),
         }
-        self.machine.hsa.lock(at, len).map(PageLock::New)
     }
 
     fn unlock_pages(&self, at: HostAddr) -> Result<()> {

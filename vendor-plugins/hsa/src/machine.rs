@@ -96,6 +96,10 @@ impl Gpu {
         let pci =
             pci_address(number(HSA_AMD_AGENT_INFO_DOMAIN)?, number(HSA_AMD_AGENT_INFO_BDFID)?);
         let (capabilities, unified) = match isas.retries_faults() {
+            true if shares_memory(hsa, agent, &isas)? => (
+                Capabilities::UNIFIED_MEMORY | Capabilities::ZERO_COPY,
+                "yes, and maps make no copies",
+            ),
             true => (Capabilities::UNIFIED_MEMORY, "yes"),
             false if isas.own().contains("xnack") => (Capabilities::empty(), "with HSA_XNACK=1"),
             false => (Capabilities::empty(), "no"),
@@ -143,6 +147,16 @@ impl Gpu {
             health: Health::default(),
         }))
     }
+}
+
+/// Whether maps should use the host's memory in place of copies, by the same rule as in LLVM: on an MI300A,
+/// whose GPU and CPU have the same memory, or on any GPU if `OMPX_APU_MAPS` is on.
+fn shares_memory(hsa: &Hsa, agent: hsa_agent_t, isas: &Isas) -> Result<bool> {
+    let asked = std::env::var("OMPX_APU_MAPS").unwrap_or_default().trim().to_ascii_lowercase();
+    // The MI300X runs the same code, and has an odd chip number.
+    Ok(["1", "true", "on", "yes"].contains(&&*asked)
+        || isas.own().starts_with("gfx942")
+            && hsa.agent_info::<u32>(agent, HSA_AMD_AGENT_INFO_CHIP_ID)?.is_multiple_of(2))
 }
 
 fn pci_address(domain: u32, location: u32) -> String {

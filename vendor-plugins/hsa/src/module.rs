@@ -1,10 +1,14 @@
 //! A loaded code object: its kernels, its constructors and destructors, and its heap.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use simrun_gpu::{GpuModule, Grid, ImageSymbols, StreamPool, bad_image, missing_symbol};
+use simrun_gpu::{
+    GpuModule, Grid, ImageSymbols, StreamPool, amd_image_uses, bad_image, missing_symbol,
+};
 use simrun_image::Target;
 use simrun_plugin_api::{Error, Global, Launch, Result};
+use simrun_sys::lock;
 use zerocopy::IntoBytes;
 
 use crate::context::Context;
@@ -20,12 +24,14 @@ const HEAP_SYMBOL: &str = "__omp_rtl_device_memory_pool";
 /// By default a heap has this size, or this fraction of the device's memory if that is less.
 const HEAP_BYTES: usize = 512 << 20;
 const HEAP_DIVISOR: usize = 64;
+/// While one image has a heap of that size, each further one gets this fraction of it.
+const FURTHER_HEAP_DIVISOR: usize = 16;
 
 pub struct Module {
     executable: Executable,
     symbols: ImageSymbols,
     metadata: BTreeMap<String, KernelMetadata>,
-    _heap: Option<Block>,
+    _heap: Option<Arc<Block>>,
 }
 
 impl GpuModule for Module {
@@ -48,7 +54,7 @@ impl GpuModule for Module {
             Error::new(error.kind, format!("{error} for a code object of version {version}"))
         })?;
         let metadata = kernels.into_iter().map(|kernel| (kernel.name.clone(), kernel)).collect();
-        Ok(Self { _heap: make_heap(streams, &executable)?, executable, symbols, metadata })
+        Ok(Self { _heap: make_heap(streams, &executable, image)?, executable, symbols, metadata })
     }
 
     fn variable(&self, name: &str) -> Result<Option<Global>> {
@@ -98,19 +104,33 @@ impl Module {
     }
 }
 
-/// Gives an image its own heap, since each has its own pointer to the next free byte.
-fn make_heap(streams: &StreamPool<Stream>, executable: &Executable) -> Result<Option<Block>> {
+/// Gives an image a heap if its code can allocate. Images cannot share one, since each has its own pointer
+/// to the next free byte. So only one on each device has a large heap, unless the user sets the size.
+fn make_heap(
+    streams: &StreamPool<Stream>,
+    executable: &Executable,
+    image: &[u8],
+) -> Result<Option<Arc<Block>>> {
     let Some(variable) = executable.variable(HEAP_SYMBOL)? else { return Ok(None) };
     if variable.size != size_of::<[usize; 2]>() {
         return Err(bad_image(format!("{HEAP_SYMBOL} has {} bytes, not 16", variable.size)));
     }
+    if !amd_image_uses(image, HEAP_SYMBOL) {
+        return Ok(None);
+    }
     let context = &streams.context;
-    let default = HEAP_BYTES.min(context.gpu.info.memory as usize / HEAP_DIVISOR);
+    let mut large_heap = lock(&context.large_heap);
+    let is_first = large_heap.strong_count() == 0;
+    let large = HEAP_BYTES.min(context.gpu.info.memory as usize / HEAP_DIVISOR);
+    let default = if is_first { large } else { large / FURTHER_HEAP_DIVISOR };
     let size = context.settings.heap_bytes.unwrap_or(default);
-    let heap = Block::new(&context.device_memory, size.max(1)).map_err(|error| {
+    let heap = Block::new(&context.device_memory, size.max(1)).map(Arc::new).map_err(|error| {
         let what = format!("cannot allocate a heap of {size} bytes (LIBOMPTARGET_HEAP_SIZE)");
         Error::new(error.kind, format!("{what}: {error}"))
     })?;
+    if is_first {
+        *large_heap = Arc::downgrade(&heap);
+    }
     // LLVM calls the second word a size, but its `malloc` adds it to the address of this variable.
     let limit = (heap.address + size) - variable.address;
     streams.write(variable.address, [heap.address.0, limit].as_bytes())?;

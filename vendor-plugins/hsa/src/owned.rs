@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam::queue::SegQueue;
 use crossbeam::utils::Backoff;
-use simrun_gpu::{Allocator, MemoryPool, bad_image};
-use simrun_plugin_api::{DeviceAddr, Global, Result};
+use simrun_gpu::{Allocator, MemoryPool, Settings, bad_image};
+use simrun_plugin_api::{DeviceAddr, ErrorKind, Global, Result};
 use simrun_sys::lock;
 
 use crate::calls::Hsa;
@@ -21,6 +21,8 @@ pub struct DriverAllocator {
     pub pool: hsa_amd_memory_pool_t,
     /// The agents that reach each allocation besides the pool's owner.
     pub other_agents: Vec<hsa_agent_t>,
+    /// Whether an allocation is of no use unless they do.
+    pub needs_others: bool,
 }
 
 impl Allocator for DriverAllocator {
@@ -28,6 +30,7 @@ impl Allocator for DriverAllocator {
         let base = self.hsa.allocate(self.pool, size)?;
         if !self.other_agents.is_empty()
             && let Err(error) = self.hsa.allow_access(&self.other_agents, base)
+            && (self.needs_others || error.kind == ErrorKind::Lost)
         {
             // The first error is the one to report.
             let _ = self.free(base);
@@ -64,6 +67,9 @@ impl Drop for Block {
 
 /// How often a sleeping waiter checks whether the device is lost.
 const POLLS_PER_SECOND: u64 = 20;
+/// How long a waiter spins by default, as under LLVM's runtime. Waking from sleep takes longer than
+/// many kernels do.
+const DEFAULT_SPIN: Duration = Duration::from_secs(2);
 /// How long the copies of a lost device get to end before their memory is taken from them.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -72,11 +78,14 @@ pub struct SignalPool {
     machine: &'static Machine,
     gpu: &'static Gpu,
     idle: SegQueue<hsa_signal_t>,
+    /// How long a waiter spins before it sleeps.
+    spin: Duration,
 }
 
 impl SignalPool {
-    pub fn new(machine: &'static Machine, gpu: &'static Gpu) -> Arc<Self> {
-        Arc::new(Self { machine, gpu, idle: SegQueue::new() })
+    pub fn new(machine: &'static Machine, gpu: &'static Gpu, settings: &Settings) -> Arc<Self> {
+        let spin = settings.spin_microseconds.map_or(DEFAULT_SPIN, Duration::from_micros);
+        Arc::new(Self { machine, gpu, idle: SegQueue::new(), spin })
     }
 
     /// The completion of an operation that is about to start.
@@ -123,8 +132,9 @@ impl Completion {
     pub fn wait(&self) -> Result<()> {
         // Oldest first, since nothing after a failed operation ever starts.
         self.previous.as_ref().map_or(Ok(()), |previous| previous.wait())?;
+        let start = Instant::now();
         loop {
-            match self.poll() {
+            match self.poll(self.pool.spin.saturating_sub(start.elapsed())) {
                 0 => return Ok(()),
                 1.. => self.pool.gpu.health.check()?,
                 value => {
@@ -147,16 +157,21 @@ impl Completion {
             return false;
         }
         loop {
-            let value = self.poll();
+            let value = self.poll(Duration::ZERO);
             if value <= 0 || Instant::now() >= deadline {
                 return value == 0;
             }
         }
     }
 
-    fn poll(&self) -> i64 {
+    /// Waits for a moment. It spins if any time for that is left, and otherwise sleeps.
+    fn poll(&self, spin: Duration) -> i64 {
         let machine = self.pool.machine;
-        machine.hsa.wait(self.signal, machine.ticks_per_second / POLLS_PER_SECOND)
+        let most = machine.ticks_per_second / POLLS_PER_SECOND;
+        match (spin.as_secs_f64() * machine.ticks_per_second as f64) as u64 {
+            0 => machine.hsa.wait(self.signal, most, HSA_WAIT_STATE_BLOCKED),
+            ticks => machine.hsa.wait(self.signal, ticks.min(most), HSA_WAIT_STATE_ACTIVE),
+        }
     }
 }
 

@@ -25,6 +25,8 @@ use crate::raw::*;
 const MAX_IN_FLIGHT: usize = 64;
 /// The largest piece that is staged at once. For a longer copy, page-locking pays.
 const STAGED_PIECE: usize = 1 << 20;
+/// Staging so few bytes is cheaper than asking the driver whether it knows their memory.
+const ALWAYS_STAGED: usize = 16 << 10;
 const STAGING_BYTES: usize = 2 * STAGED_PIECE;
 
 /// Copy engines and the host see none of the GPU's caches, so each kernel is fenced for the whole
@@ -223,7 +225,9 @@ impl Stream {
         at: HostAddr,
         len: usize,
     ) -> Result<Option<DeviceAddr>> {
-        if context.host_memory.contains(DeviceAddr(at.0), len) {
+        if context.host_memory.contains(DeviceAddr(at.0), len)
+            || len > ALWAYS_STAGED && context.is_host_allocation(at, len)?
+        {
             return self.order_next(context, false).map(|()| Some(DeviceAddr(at.0)));
         }
         // Some memory cannot be locked: constants, mapped files, what is over the user's limit.
@@ -332,13 +336,17 @@ fn on_host(context: &Context, address: DeviceAddr) -> End {
     End { agent: context.machine.cpu, address }
 }
 
-/// Lets another GPU reach the allocation around an address, or answers `Unsupported`.
+/// Lets another GPU reach the allocation around an address, or answers `Unsupported`. The plugin's own
+/// allocations are open already, but those of the program's HIP code may not be.
 fn allow_peer_access(
     machine: &Machine,
     (owner, address): (&Gpu, DeviceAddr),
     peer: &Gpu,
 ) -> Result<()> {
-    let info = machine.hsa.pointer_info(address.0)?;
+    let (info, reaching) = machine.hsa.pointer_info(address.0)?;
+    if reaching.iter().any(|agent| agent.handle == peer.agent.handle) {
+        return Ok(());
+    }
     // All GPUs that can have access are listed each time, since one that is left out loses it.
     let agents = machine.gpus_reaching(owner.pool)?;
     if info.type_ != HSA_EXT_POINTER_TYPE_HSA

@@ -78,6 +78,7 @@ hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, v
     case HSA_AMD_AGENT_INFO_COMPUTE_UNIT_COUNT: return answer(value, 104u);
     case HSA_AMD_AGENT_INFO_MAX_WAVES_PER_CU: return answer(value, 32u);
     case HSA_AMD_AGENT_INFO_MAX_CLOCK_FREQUENCY: return answer(value, 1700u);
+    case HSA_AMD_AGENT_INFO_CHIP_ID: return answer(value, std::stoi(setting("chip", "1")));
     case HSA_AMD_AGENT_INFO_DOMAIN: return answer(value, 0u);
     case HSA_AMD_AGENT_INFO_BDFID: return answer(value, (0xc1 + index) << 8);
     case HSA_AMD_AGENT_INFO_PRODUCT_NAME: strncpy((char *)value, "Stand-in GPU", 64); break;

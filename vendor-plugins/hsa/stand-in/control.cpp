@@ -79,7 +79,8 @@ static std::string report() {
     if (region.live && region.kind != Region::CODE)
       live[region.kind == Region::LOCK ? "locks" : "allocations"]++;
   return "{\"violations\":[" + joined(state.violations) + "],\"live\":" + counts(live) +
-         ",\"calls\":" + counts(state.calls) + ",\"failed_call\":\"" + state.failed_call +
+         ",\"calls\":" + counts(state.calls) + ",\"waits\":" + counts(state.waits) +
+         ",\"failed_call\":\"" + state.failed_call +
          "\",\"dispatches\":[" + joined(state.dispatches) + "],\"copies\":[" +
          joined(state.copies) + "]}";
 }

@@ -103,7 +103,7 @@ struct Driver {
   std::vector<std::shared_ptr<Operation>> pending;
   std::vector<std::pair<hsa_amd_system_event_callback_t, void *>> event_handlers;
 
-  std::map<std::string, unsigned> calls;
+  std::map<std::string, unsigned> calls, waits;
   std::vector<std::string> violations, dispatches, copies;
   std::string failed_call;
 };

@@ -94,19 +94,32 @@ hsa_status_t hsa_amd_agents_allow_access(uint32_t num_agents, const hsa_agent_t 
   return HSA_STATUS_SUCCESS;
 }
 
+static std::pair<const uint64_t, Region> *lock_around(const char *host) {
+  for (auto &entry : driver().regions)
+    if (entry.second.live && entry.second.kind == Region::LOCK &&
+        size_t(host - entry.second.bytes) < entry.second.size)
+      return &entry;
+  return nullptr;
+}
+
 hsa_status_t hsa_amd_pointer_info(const void *ptr, hsa_amd_pointer_info_t *info,
-                                  void *(*alloc)(size_t), uint32_t *, hsa_agent_t **) {
+                                  void *(*alloc)(size_t), uint32_t *count, hsa_agent_t **agents) {
   ENTER();
-  REQUIRE(ptr && info->size == sizeof *info && !alloc);
+  REQUIRE(ptr && info->size == sizeof *info && alloc && count && agents);
   info->type = HSA_EXT_POINTER_TYPE_UNKNOWN;
-  // Like ROCr on current kernels, it does not know the host address of a lock.
-  const auto *const found = region_at(uint64_t(ptr));
+  // ROCr on current kernels does not know the host address of a lock.
+  const auto *found = region_at(uint64_t(ptr));
+  if (!found && setting("locks") == "known") found = lock_around((const char *)ptr);
   if (!found || !found->second.live) return HSA_STATUS_SUCCESS;
   const auto &[base, region] = *found;
   info->type = region.kind == Region::LOCK ? HSA_EXT_POINTER_TYPE_LOCKED : HSA_EXT_POINTER_TYPE_HSA;
   info->agentBaseAddress = (void *)base;
+  info->hostBaseAddress = region.kind == Region::LOCK ? region.bytes : (char *)base;
   info->sizeInBytes = region.size;
   info->agentOwner = {region.pool / POOL_KINDS};
+  *agents = (hsa_agent_t *)alloc(region.agents.size() * sizeof **agents);
+  *count = 0;
+  for (const uint64_t agent : region.agents) (*agents)[(*count)++] = {agent};
   return HSA_STATUS_SUCCESS;
 }
 

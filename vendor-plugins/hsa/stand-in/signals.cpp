@@ -124,8 +124,9 @@ hsa_signal_value_t hsa_signal_load_scacquire(hsa_signal_t signal) {
 
 hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t signal, hsa_signal_condition_t condition,
                                              hsa_signal_value_t compare_value,
-                                             uint64_t timeout_hint, hsa_wait_state_t) {
+                                             uint64_t timeout_hint, hsa_wait_state_t state) {
   Guard guard(driver().mutex);
+  driver().waits[state == HSA_WAIT_STATE_ACTIVE ? "spinning" : "sleeping"]++;
   if (!known(signal.handle, "a wait for")) return 0;
   if (condition != HSA_SIGNAL_CONDITION_LT || compare_value != 1)
     violation("a wait would miss the negative value of a failed copy");

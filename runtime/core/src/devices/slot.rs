@@ -124,7 +124,8 @@ impl Slot {
     fn active<'a>(&'a self, started: &'a Started, events: &'a Events) -> Active<'a> {
         Active {
             number: self.number.load(Ordering::Relaxed),
-            unified: started.requirements.contains(Requirements::UNIFIED_SHARED_MEMORY),
+            unified: started.requirements.contains(Requirements::UNIFIED_SHARED_MEMORY)
+                || self.info.capabilities.contains(Capabilities::ZERO_COPY),
             backend: &*started.backend,
             slot: self,
             events,

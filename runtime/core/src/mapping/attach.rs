@@ -1,6 +1,6 @@
 //! Pointers inside mappings that point to other mappings.
 
-use simrun_plugin_api::{DeviceAddr, HostAddr};
+use simrun_plugin_api::{Capabilities, DeviceAddr, HostAddr};
 
 use super::entries::{Handle, Key, Mapping, Owner, Pointers, Ticket};
 use super::reserve::Reservation;
@@ -59,13 +59,13 @@ impl Reservation<'_> {
         let holder_is_new = self.is_new(holder);
         let Some(target) = target else {
             // A pointer to nothing mapped keeps its host value, also in storage that is not copied.
-            if holder_is_new {
-                uploads.add(
-                    (holder, &mut self.table.entries[holder]),
-                    pointer,
-                    pointer + len,
-                    item.name,
-                );
+            // On a device that makes no copies, that value is how a `declare target` pointer, which still
+            // has a copy there, comes to lead to its data.
+            let mapping = &mut self.table.entries[holder];
+            let is_zero_copy = self.device.slot.info.capabilities.contains(Capabilities::ZERO_COPY);
+            if holder_is_new || is_zero_copy && matches!(mapping.owner, Owner::Image(_)) {
+                mapping.transit = self.ticket;
+                uploads.add((holder, mapping), pointer, pointer + len, item.name);
             }
             return;
         };

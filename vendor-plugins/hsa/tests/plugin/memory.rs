@@ -74,13 +74,31 @@ fn copies_of_one_array_at_once_never_lock_its_start_twice() {
 }
 
 #[test]
-fn another_devices_host_memory_is_not_locked() {
-    let rig = Rig::new(TWO_GPUS);
+fn memory_that_others_have_pinned_is_copied_in_place_and_not_locked() {
+    let rig = Rig::new(&format!("{TWO_GPUS}\nlocks=known"));
     let other = rig.second_device();
     let host = other.allocate(Allocation::new(MemoryKind::Host, 2 * MIB)).unwrap();
     // SAFETY: the driver has initialised the allocation, which nothing else writes.
     let host = unsafe { std::slice::from_raw_parts(host.as_ptr(), 2 * MIB) };
-    assert_eq!(round_trip(&rig, host)[..2], ["up 1048576"; 2]);
+    assert_eq!(round_trip(&rig, &host[5..])[0], "up 2097147");
+
+    let bytes = pattern(3 * MIB);
+    rig.driver.while_locked(&bytes[..2 * MIB], || {
+        assert_eq!(round_trip(&rig, &bytes[5..2 * MIB])[0], "up locked 2097147");
+        assert_eq!(round_trip(&rig, &bytes)[..3], ["up 1048576"; 3], "a part is not locked");
+    });
+}
+
+#[test]
+fn device_memory_is_opened_to_the_other_gpus_where_that_is_possible() {
+    for (settings, calls) in [("", 0), (TWO_GPUS, 1), (&format!("{TWO_GPUS}\npeers=no"), 0)] {
+        let rig = Rig::new(settings);
+        rig.buffer(100);
+        assert_eq!(rig.calls("hsa_amd_agents_allow_access"), calls, "{settings}");
+    }
+    let rig = Rig::new(&format!("{TWO_GPUS}\nfail=hsa_amd_agents_allow_access"));
+    round_trip(&rig, &pattern(100));
+    assert_eq!(rig.driver.report().failed_call, "hsa_amd_agents_allow_access");
 }
 
 #[test]

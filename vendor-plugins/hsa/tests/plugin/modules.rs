@@ -2,7 +2,8 @@
 
 use simrun_gpu::{DeviceEnvironment, ImageSymbols};
 use simrun_plugin_api::*;
-use simrun_test_support::hsa::amd_code_object;
+use simrun_test_support::hsa::{amd_code_object, amd_program};
+use simrun_test_support::{device_image, with_check_header};
 use zerocopy::FromBytes;
 
 use crate::rig::*;
@@ -50,17 +51,27 @@ fn the_indirect_table_reaches_present_and_future_modules() {
 }
 
 #[test]
-fn the_heap_ends_where_the_device_runtime_will_stop() {
+fn a_device_has_one_large_heap_which_goes_to_an_image_that_allocates() {
     let rig = Rig::new("");
-    let module = rig.load(&image(&regions())).unwrap();
-    let variable = rig.global(module, "__omp_rtl_device_memory_pool").unwrap().address;
-    let [start, limit] = words(&rig.read(variable, 16))[..] else { unreachable!() };
-    let (start, end) = (DeviceAddr(start as usize), variable + limit as usize);
-    assert_eq!(end - start, (256 << 20) / 64);
-    assert_eq!(rig.read(start, end - start).len(), end - start);
+    let allocating = include_str!("../../../../hardware/programs/device_malloc.c");
+    let allocating = device_image(amd_program("gfx90a", "", &with_check_header(allocating)));
+    let plain = device_image(amd_program("gfx90a", "", include_str!("../sources/unified.c")));
+    // The heap ends where the device runtime will stop.
+    let load = |code: &[u8]| {
+        let module = rig.load(&image(code)).unwrap();
+        let variable = rig.global(module, "__omp_rtl_device_memory_pool").unwrap().address;
+        let [start, limit] = words(&rig.read(variable, 16))[..] else { unreachable!() };
+        let start = DeviceAddr(start as usize);
+        let heap = (!start.is_null()).then(|| rig.read(start, variable + limit as usize - start));
+        (module, heap.map(|bytes| bytes.len()))
+    };
+    let ([none, first, second], large) =
+        ([&plain, &allocating, &allocating].map(|it| load(it)), 4 << 20);
+    assert_eq!([none.1, first.1, second.1], [None, Some(large), Some(large / 16)]);
     let before = rig.driver.report().live["allocations"];
-    rig.unload(module).unwrap();
+    rig.unload(first.0).unwrap();
     assert_eq!(rig.driver.report().live["allocations"], before - 1);
+    assert_eq!(load(&allocating).1, Some(large));
 }
 
 #[test]

@@ -82,7 +82,9 @@ fn environment_variables_size_launches_and_stacks() {
     assert_eq!((region.grid[0], region.threads[0], region.group_bytes), (1280, 128, 4096));
     assert_eq!(destructor.private_bytes, 20000);
 
-    let run = run_on_stand_in(SAXPY, "", &[("LIBOMPTARGET_HEAP_SIZE", "9999999999")]);
+    let allocating =
+        with_check_header(include_str!("../../../../hardware/programs/device_malloc.c"));
+    let run = run_on_stand_in(&allocating, "", &[("LIBOMPTARGET_HEAP_SIZE", "9999999999")]);
     assert_fatal(&run, &["a heap of 9999999999 bytes (LIBOMPTARGET_HEAP_SIZE)"]);
 }
 
@@ -95,6 +97,33 @@ fn unified_shared_memory_copies_nothing_and_needs_xnack() {
     assert!(report.copies.iter().all(|copy| copy.starts_with("up") && copy != "up 4"));
     assert!(report.copies.contains(&"up 8".into()), "the link variable gets the host's address");
     assert_fatal(&run_on_stand_in(UNIFIED, "", &[]), &["unified_shared_memory"]);
+}
+
+#[test]
+fn an_mi300a_shares_memory_and_another_gpu_does_so_on_request() {
+    let (shared, copied) = ("41 shared host\n", "41 copied device\n");
+    // Its generic ID lets the stand-in's MI300 run the gfx90a build.
+    for (settings, asked, expected) in [
+        ("gpus=gfx942:xnack+/gfx90a\nchip=29856", "", shared),
+        ("gpus=gfx942:xnack-/gfx90a\nchip=29856", "1", copied),
+        ("gpus=gfx942:xnack+/gfx90a\nchip=29857", "", copied),
+        ("gpus=gfx90a:xnack+", "1", shared),
+    ] {
+        let source = include_str!("../sources/zero_copy.c");
+        let run = run_on_stand_in(source, settings, &[("OMPX_APU_MAPS", asked)]);
+        assert_eq!((&*run.stdout, &*run.stderr), (expected, ""), "{settings}");
+        let copies = run.report.unwrap().copies;
+        assert_eq!(copies.contains(&"up 4000".into()), expected == copied, "{copies:?}");
+    }
+}
+
+#[test]
+fn a_wait_spins_for_as_long_as_the_user_allows() {
+    for (microseconds, kind) in [("", "spinning"), ("0", "sleeping")] {
+        let variables = [("LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT", microseconds)];
+        let waits = run_on_stand_in(SAXPY, "", &variables).report.unwrap().waits;
+        assert_eq!(Vec::from_iter(waits.keys()), [kind]);
+    }
 }
 
 #[test]
