@@ -148,6 +148,12 @@ fn launch(
         .enter(&mut stream, construct, Directive::Target)
         .map_err(|error| error.note(format!("while mapping for kernel {}", kernel.name())))?;
 
+    device.emit(|| {
+        let (arguments, convention) = (&entered.addresses, construct.convention);
+        let chosen =
+            device.backend.launch_size(&Launch { kernel: id, arguments, convention, size });
+        DeviceEvent::Sized(kernel.name(), chosen.unwrap_or(size))
+    });
     let execute = || execute(&mut stream, construct, &mut entered, (id, kernel.name()), size);
     match device.work(|_| Work::Kernel(kernel.name(), size), execute) {
         Ok(()) => entered.exit(&mut stream, construct).map_err(Failure::KernelRan),

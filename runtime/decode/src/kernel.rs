@@ -1,7 +1,7 @@
 //! The arguments of a launch.
 
 use simrun_core::{Error, Result};
-use simrun_plugin_api::{Convention, LaunchSize};
+use simrun_plugin_api::{Convention, Fallback, LaunchSize};
 
 use crate::MapArrays;
 
@@ -9,6 +9,7 @@ const UP_TO_22: u32 = 3;
 const FROM_23: u32 = 5;
 const NOWAIT: u64 = 0x1;
 const CUDA_STYLE: u64 = 0x2;
+const FALLBACK_SHIFT: u32 = 2;
 
 /// `__tgt_kernel_arguments`, versions 3 and 5. No release has used 4.
 #[repr(C)]
@@ -81,6 +82,12 @@ impl KernelArguments {
             teams: self.teams.map(|teams| u32::try_from(teams).unwrap_or(1)),
             threads: self.threads.map(|threads| u32::try_from(threads).unwrap_or(0)),
             shared_bytes: self.shared_bytes,
+            // Clang 22 sets these bits too, but its device runtime cannot use a fallback.
+            fallback: match (self.version, self.flags >> FALLBACK_SHIFT & 3) {
+                (FROM_23, 1) => Fallback::Null,
+                (FROM_23, 2) => Fallback::DefaultMemory,
+                _ => Fallback::Abort,
+            },
         }
     }
 }

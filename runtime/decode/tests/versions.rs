@@ -5,7 +5,7 @@ use std::ptr::null;
 
 use simrun_core::{Directive, ItemKind, Section, Selection};
 use simrun_decode::{Items, KernelArguments, MapArrays, Selections};
-use simrun_plugin_api::{Convention, HostAddr};
+use simrun_plugin_api::{Convention, Fallback, HostAddr};
 
 const BASE: usize = 0x10_0000;
 const STRIDED_TO: u64 = 1 << 44 | 1;
@@ -87,4 +87,17 @@ fn version_5_counts_the_launch_environment_as_an_item() {
     assert_eq!(decoded(3), Some((4, Convention::EnvironmentFirst)));
     assert_eq!(decoded(5), Some((3, Convention::EnvironmentLast)));
     assert_eq!([2, 4, 6].map(decoded), [None; 3]);
+}
+
+#[test]
+fn only_version_5_has_a_fallback_for_shared_memory() {
+    let fallback = |version: u64, bits: u64| {
+        let mut words = [0; 13];
+        (words[0], words[8]) = (version, bits << 2 | 1);
+        // SAFETY: the words have the size of the structure.
+        unsafe { KernelArguments::checked(words.as_ptr().cast()) }.unwrap().size().fallback
+    };
+    let all = [Fallback::Abort, Fallback::Null, Fallback::DefaultMemory];
+    assert_eq!([0, 1, 2].map(|bits| fallback(5, bits)), all);
+    assert_eq!(fallback(3, 2), Fallback::Abort);
 }

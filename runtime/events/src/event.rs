@@ -73,6 +73,9 @@ pub enum DeviceEvent<'a> {
     /// The thread has waited for all the copies and fills that it had queued. This says whether they
     /// have arrived.
     Synced(bool),
+    /// The kernel with this symbol is about to start, with the size that the device has chosen if the
+    /// device says. `Work::Kernel` has the size that the program asked for.
+    Sized(&'a str, LaunchSize),
 }
 
 /// A device as its plugin knows it.

@@ -10,6 +10,36 @@ use crate::report;
 
 const OFFLOAD_POLICY: &str = "OMP_TARGET_OFFLOAD";
 
+/// LLVM's variables that the runtime or a GPU's plugin obeys, without their common prefix.
+const OBEYED: [&str; 9] = [
+    "AMDGPU_STREAM_BUSYWAIT",
+    "DEBUG",
+    "DEVICE_RTL_DEBUG",
+    "HEAP_SIZE",
+    "INFO",
+    "LAZY_DEVICE_INIT",
+    "MEMORY_MANAGER_THRESHOLD",
+    "SHARED_MEMORY_SIZE",
+    "STACK_SIZE",
+];
+
+/// Names the other `LIBOMPTARGET_` variables that are set, so that nobody believes that they apply. Of
+/// the ranks of a job, only the first does so.
+pub(crate) fn warn_of_ignored() {
+    let is_ignored =
+        |name: &String| name.strip_prefix("LIBOMPTARGET_").is_some_and(|it| !OBEYED.contains(&it));
+    let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
+    let mut ignored: Vec<_> =
+        set.filter_map(|(name, _)| name.into_string().ok()).filter(is_ignored).collect();
+    if ignored.is_empty() || simrun_events::rank().is_some_and(|rank| rank > 0) {
+        return;
+    }
+    ignored.sort();
+    let has_profile = ignored.iter().any(|name| name == "LIBOMPTARGET_PROFILE");
+    let advice = if has_profile { "; for a trace, use `simrun exec --trace FILE`" } else { "" };
+    report::warn(format_args!("this runtime ignores {}{advice}", ignored.join(", ")));
+}
+
 fn parsed<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     let value = std::env::var_os(name)?;
     let text = value.to_string_lossy().trim().to_ascii_lowercase();

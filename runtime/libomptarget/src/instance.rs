@@ -47,6 +47,7 @@ static FIRST: LazyLock<Runtime> = LazyLock::new(|| {
         environment::number("LIBOMPTARGET_INFO"),
         environment::number("LIBOMPTARGET_DEBUG") != 0,
     );
+    environment::warn_of_ignored();
     simrun_sys::libomp::load();
     let eager = !environment::switch("LIBOMPTARGET_LAZY_DEVICE_INIT", true);
     let runtime = Runtime::new(

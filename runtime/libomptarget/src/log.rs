@@ -117,9 +117,13 @@ fn describe(event: &DeviceEvent<'_>) -> Option<(u32, String)> {
         Finished(Work::Fill { address, byte, len }) => {
             (COPIES, format!("filling {len} bytes at {address} with {byte:#04x}"))
         }
-        Starting(Work::Kernel(kernel, size)) => {
-            let count = |asked: u32| if asked == 0 { "default".into() } else { asked.to_string() };
-            let (teams, threads) = (count(size.teams[0]), count(size.threads[0]));
+        Sized(kernel, size) => {
+            let count = |sizes: [u32; 3]| match sizes {
+                [0, ..] => "default".into(),
+                [x, 0 | 1, 0 | 1] => format!("{x}"),
+                [x, y, z] => format!("{x} x {} x {}", u32::max(y, 1), u32::max(z, 1)),
+            };
+            let (teams, threads) = (count(size.teams), count(size.threads));
             (LAUNCHES, format!("launching {kernel} (teams: {teams}, threads: {threads})"))
         }
         Starting(_) | Finished(_) | Failed(_) | Synced(_) => return None,

@@ -170,11 +170,17 @@ typedef struct { simrun_device_addr address; size_t size; } simrun_global;
 typedef struct { simrun_host_addr host; simrun_device_addr device; } simrun_indirect_call;
 typedef struct { const simrun_indirect_call *start; size_t len; } simrun_indirect_calls;
 
+// The `fallback` modifier of a `dyn_groupprivate` clause: the launch fails, the kernel gets a null
+// pointer, or each team gets the device's ordinary memory instead.
+typedef uint32_t simrun_fallback;
+enum { SIMRUN_FALLBACK_ABORT = 0, SIMRUN_FALLBACK_NULL = 1, SIMRUN_FALLBACK_DEFAULT_MEMORY = 2 };
+
 // What the program asked for. Zero leaves the choice to the device.
 typedef struct {
   uint64_t trip_count;
   uint32_t teams[3], threads[3]; // Only bare kernels use the second and third.
   uint32_t shared_bytes;         // The dynamic shared memory of each team.
+  simrun_fallback fallback;      // What is to happen if a team cannot have that much.
 } simrun_launch_size;
 
 // Where a kernel takes its launch environment: before its arguments (clang 19 to 22, flang 22), or
@@ -316,6 +322,12 @@ typedef struct {
   // `--check` follows only the devices that have such a view.
   simrun_status (*view)(uint32_t index, simrun_device_addr, size_t len, simrun_host_addr *,
                         simrun_text_sink);
+
+  // Gives the teams, threads and shared memory that a launch would really get. Only logs need it.
+  simrun_status (*launch_size)(simrun_handle, const simrun_launch *, simrun_launch_size *,
+                               simrun_text_sink);
+  // Gives the most shared memory that a team can have, in bytes.
+  simrun_status (*shared_memory_limit)(simrun_handle, size_t *, simrun_text_sink);
 } simrun_table;
 
 // The one symbol of a plugin. Neither it nor loading the library should touch a driver.

@@ -2,7 +2,7 @@
 
 use crate::{
     Allocation, DeviceAddr, Error, ErrorKind, Global, HostAddr, Image, IndirectCall, KernelId,
-    Launch, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
+    Launch, LaunchSize, MemoryKind, ModuleId, Order, Result, Route, Rows, Transfer,
 };
 
 /// A sequence of operations that take effect in order, possibly after their calls return.
@@ -120,6 +120,16 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// The kernel is the program's own code: it may do to host memory whatever the device allows.
     unsafe fn launch(&self, queue: &mut Queue, launch: &Launch<'_>) -> Result<()>;
+
+    /// The teams, threads and shared memory that a launch would really get. Only logs need it.
+    fn launch_size(&self, _launch: &Launch<'_>) -> Result<LaunchSize> {
+        Err(Error::unsupported())
+    }
+
+    /// The most shared memory that a team can have, in bytes.
+    fn shared_memory_limit(&self) -> Result<usize> {
+        Err(Error::unsupported())
+    }
 
     /// Waits for all of a queue's work and reports its first failure. Either way nothing of it is
     /// running afterwards, and the queue is idle.

@@ -18,5 +18,7 @@ pub use address::{DeviceAddr, HostAddr};
 pub use device::{Device, Event, Interop, Note, Queue, taken};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Allocation, MemoryKind, Order, Route, Rows, Transfer};
-pub use module::{Convention, Global, Image, IndirectCall, KernelId, Launch, LaunchSize, ModuleId};
+pub use module::{
+    Convention, Fallback, Global, Image, IndirectCall, KernelId, Launch, LaunchSize, ModuleId,
+};
 pub use plugin::{Capabilities, DeviceInfo, Plugin, Requirements};

@@ -58,6 +58,22 @@ pub struct LaunchSize {
     pub threads: [u32; 3],
     /// The dynamic shared memory of each team, in bytes.
     pub shared_bytes: u32,
+    /// What is to happen if a team cannot have that much.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub fallback: Fallback,
+}
+
+/// The `fallback` modifier of a `dyn_groupprivate` clause, with the compiler's values.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fallback {
+    /// The launch fails.
+    #[default]
+    Abort = 0,
+    /// The kernel gets a null pointer.
+    Null = 1,
+    /// Each team gets the device's ordinary memory instead.
+    DefaultMemory = 2,
 }
 
 /// How a kernel takes its arguments and its launch environment (`dyn_ptr`).

@@ -256,6 +256,14 @@ impl Device for FaultyDevice {
         })
     }
 
+    fn launch_size(&self, launch: &Launch<'_>) -> Result<LaunchSize> {
+        self.inner.launch_size(launch)
+    }
+
+    fn shared_memory_limit(&self) -> Result<usize> {
+        self.inner.shared_memory_limit()
+    }
+
     /// If a fault strikes, the pending copies never happen.
     fn sync(&self, queue: &mut Queue) -> Result<()> {
         let mut slow = SlowQueue::take(queue);

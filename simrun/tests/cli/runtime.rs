@@ -45,6 +45,31 @@ fn the_environment_chooses_the_device_or_none() {
 }
 
 #[test]
+fn llvms_variables_that_do_nothing_here_are_named_once() {
+    let variables =
+        "LIBOMPTARGET_PROFILE=p.json LIBOMPTARGET_JIT_OPT_LEVEL=2 LIBOMPTARGET_HEAP_SIZE=9";
+    let ran = built(ON_WHICH_DEVICE).run(&format!("env {variables} simrun exec ./app"));
+    let expected = "simrun: warning: this runtime ignores LIBOMPTARGET_JIT_OPT_LEVEL, \
+                    LIBOMPTARGET_PROFILE; for a trace, use `simrun exec --trace FILE`\n";
+    assert_eq!((ran.status, &*ran.stderr), (Some(0), expected));
+}
+
+#[test]
+fn the_runtime_outlasts_deinit_and_translates_only_what_is_mapped() {
+    run_main(
+        "void __tgt_rtl_init(void), __tgt_rtl_deinit(void), *__tgt_get_mapped_ptr(long, void *);
+        int mapped, other;
+        __tgt_rtl_init();
+        #pragma omp target enter data map(alloc : mapped)
+        __tgt_rtl_deinit();
+        void *address = __tgt_get_mapped_ptr(0, &mapped);
+        return address == &mapped || address != omp_get_mapped_ptr(&mapped, 0) ||
+               __tgt_get_mapped_ptr(0, &other) != &other;",
+    )
+    .success();
+}
+
+#[test]
 fn info_shows_what_its_bits_ask_for() {
     assert_shown!(built(ON_WHICH_DEVICE).run("env LIBOMPTARGET_INFO=41 simrun exec ./app"));
 }

@@ -231,6 +231,47 @@ fn test_sweep_profile_and_traces_work_on_it() {
     assert!(sandbox.read("t.json").contains("Simrun virtual GPU"));
 }
 
+#[test]
+fn faults_sweep_explore_and_profile_work_through_the_plugin_for_real_gpus() {
+    let sandbox = Sandbox::new();
+    sandbox.write("app.c", DOUBLES);
+    build_stock(&sandbox, "--offload-arch=sm_90");
+    // Away from the runtime's folder, the virtual GPU's driver passes for NVIDIA's.
+    sandbox.run(&format!("cp '{}/gpu/libcuda.so.1' .", sandbox.runtime())).success();
+    let run = |command: &str, options: &str| {
+        sandbox.shell(&format!(
+            "LD_LIBRARY_PATH=$PWD simrun {command} --plugin cuda {options} ./stock"
+        ))
+    };
+    run("exec", "").assert_prints(0, "198 on device of");
+    run("exec", "--fault op=launch").assert_prints(0, "198 on host of");
+    run("exec", "--fault op=from_device").assert_fails(1, "injected");
+    run("sweep", "-v --ignore ' on '").assert_prints(0, "STOPPED failing from_device #1");
+    run("explore", "--seeds 2").assert_prints(0, "one outcome");
+    run("profile", "").assert_prints(0, "app.c:6");
+}
+
+#[test]
+fn the_log_has_the_grid_that_ran_and_a_team_has_a_limit_of_shared_memory() {
+    let sandbox = built(
+        r#"#include <omp.h>
+        #include <stdio.h>
+        size_t omp_get_gprivate_limit(int, int);
+        int main(void) {
+          int teams, threads;
+        #pragma omp target teams distribute parallel for map(from : teams, threads)
+          for (int i = 0; i < 10000; i++)
+            if (i == 0) teams = omp_get_num_teams(), threads = omp_get_num_threads();
+          printf("(teams: %d, threads: %d)\n%zu %zu", teams, threads, omp_get_gprivate_limit(0, 0),
+                 omp_get_gprivate_limit(omp_get_initial_device(), 0));
+        }"#,
+    );
+    let ran = sandbox.run("env LIBOMPTARGET_INFO=16 ./app");
+    let (grid, limits) = ran.stdout.split_once('\n').unwrap();
+    ran.assert_fails(0, grid);
+    assert_eq!(limits, "166912 0");
+}
+
 /// Has `explore` tell outcomes apart, and checks that each recording repeats its own.
 pub fn explore_and_replay(sandbox: &Sandbox) {
     let ran = sandbox.run("simrun explore --seeds 4 --save saved ./app");

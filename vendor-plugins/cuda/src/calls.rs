@@ -649,7 +649,7 @@ impl Current<'_> {
             ptr::without_provenance(CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let extra = if size == 0 { ptr::null_mut() } else { buffer.as_mut_ptr().cast() };
-        let Grid { teams: [gx, gy, gz], threads: [bx, by, bz], shared_bytes } = *grid;
+        let Grid { teams: [gx, gy, gz], threads: [bx, by, bz], shared_bytes, .. } = *grid;
         let (stream, none) = (stream.0, ptr::null_mut());
         // SAFETY: the caller's promise. The driver copies the parameters during the call.
         unsafe {

@@ -135,6 +135,10 @@ impl GpuContext for Context {
         DeviceEnvironment { clock_hz: CLOCK_HZ, hardware_parallelism, ..Default::default() }
     }
 
+    fn shared_memory_limit(&self) -> usize {
+        self.gpu.limits.max_shared_bytes as usize
+    }
+
     fn memory(&self, kind: MemoryKind) -> &MemoryPool<DriverAllocator> {
         &self.pools[kind as usize]
     }

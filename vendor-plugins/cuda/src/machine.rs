@@ -45,7 +45,7 @@ pub struct Gpu {
     pub info: DeviceInfo,
     /// The compute capability: 90 for `sm_90`.
     sm: u32,
-    /// Each kernel replaces `max_threads` with its own, lower limit.
+    /// Each kernel replaces `max_threads` and `max_shared_bytes` with its own, lower limits.
     pub limits: Limits,
     pub resident_warps: u32,
     /// The largest pitch of a two-dimensional copy.
@@ -89,6 +89,7 @@ impl Gpu {
                 max_teams: attribute(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
                 default_threads: DEFAULT_THREADS,
                 default_teams: DEFAULT_TEAMS,
+                max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             },
             resident_warps: compute_units * resident_threads / warp,
             max_pitch: attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH)? as usize,

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use simrun_gpu::{
-    GpuContext, GpuModule, GpuStream, Grid, ImageSymbols, KernelEnvironment, LaunchEnvironment,
-    Limits, StreamPool, bad_image, missing_symbol, ptx_words, refuse_rpc,
+    GpuModule, GpuStream, Grid, ImageSymbols, KernelEnvironment, LaunchEnvironment, Limits,
+    StreamPool, bad_image, missing_symbol, ptx_words, refuse_rpc,
 };
 use simrun_image::Target;
 use simrun_plugin_api::{DeviceAddr, Global, Launch, Result};
@@ -83,12 +83,19 @@ impl GpuModule for Module {
         let attribute = |which| unsafe { cuda.function_attribute(function, which) };
         let max_threads = attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
         let allowed_shared_bytes = attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
+        let (limits, static_bytes) =
+            (streams.context.gpu.limits, attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?);
+        let max_shared_bytes = limits.max_shared_bytes.saturating_sub(static_bytes);
         Ok(Kernel {
             function,
             environment: self.kernel_environment(streams, name)?,
-            limits: Limits { max_threads, ..streams.context.gpu.limits },
+            limits: Limits { max_threads, max_shared_bytes, ..limits },
             allowed_shared_bytes: Mutex::new(allowed_shared_bytes),
         })
+    }
+
+    fn bounds(kernel: &Kernel) -> (&KernelEnvironment, &Limits) {
+        (&kernel.environment, &kernel.limits)
     }
 
     unsafe fn launch(
@@ -96,9 +103,9 @@ impl GpuModule for Module {
         stream: &mut Stream,
         kernel: &Kernel,
         launch: &Launch<'_>,
+        grid: &Grid,
     ) -> Result<()> {
-        let Launch { arguments, convention, size, .. } = launch;
-        let grid = Grid::choose(&kernel.environment, size, &kernel.limits, context.settings())?;
+        let Launch { arguments, convention, .. } = launch;
         stream.flush_downloads(context)?;
         let mut dyn_ptr = LaunchEnvironment::NONE;
         if let Some(environment) = grid.launch_environment(&kernel.environment, *convention) {
@@ -119,7 +126,7 @@ impl GpuModule for Module {
         // A kernel with a larger stack than those before it makes the driver allocate.
         context.device_memory().retry_if_full(|| {
             // SAFETY: the caller's promise.
-            unsafe { cuda.launch(&stream.handle, kernel.function, &grid, parameters.as_bytes()) }
+            unsafe { cuda.launch(&stream.handle, kernel.function, grid, parameters.as_bytes()) }
         })
     }
 

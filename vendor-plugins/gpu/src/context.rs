@@ -40,6 +40,9 @@ pub trait GpuContext: PageLocker + Send + Sync + 'static {
     /// The fields of the device environment that depend on the hardware. The others are zero.
     fn hardware_environment(&self) -> DeviceEnvironment;
 
+    /// The most shared memory that a team can have, in bytes.
+    fn shared_memory_limit(&self) -> usize;
+
     /// The pool for a kind of memory.
     fn memory(&self, kind: MemoryKind) -> &MemoryPool<Self::Allocator>;
 

@@ -11,6 +11,7 @@ use crate::context::GpuContext;
 use crate::image::missing_symbol;
 use crate::module::{GpuModule, IndirectTable, LoadedModule};
 use crate::pinning::Pin;
+use crate::sizing::Grid;
 use crate::stream::{GpuStream, StreamPool, WordFill};
 
 type Context<M> = <<M as GpuModule>::Stream as GpuStream>::Context;
@@ -130,8 +131,22 @@ impl<M: GpuModule> Device for GpuDevice<M> {
     unsafe fn launch(&self, queue: &mut Queue, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise, and the runtime launches only kernels of loaded modules.
         self.enqueue(queue, |context, stream| unsafe {
-            M::launch(context, stream, LoadedModule::<M>::kernel(launch.kernel), launch)
+            let kernel = LoadedModule::<M>::kernel(launch.kernel);
+            let grid = M::grid(context.settings(), kernel, &launch.size)?;
+            M::launch(context, stream, kernel, launch, &grid)
         })
+    }
+
+    fn launch_size(&self, launch: &Launch<'_>) -> Result<LaunchSize> {
+        // SAFETY: the runtime asks only about kernels of loaded modules.
+        let kernel = unsafe { LoadedModule::<M>::kernel(launch.kernel) };
+        let Grid { teams, threads, shared_bytes, .. } =
+            M::grid(self.streams.context.settings(), kernel, &launch.size)?;
+        Ok(LaunchSize { teams, threads, shared_bytes, ..launch.size })
+    }
+
+    fn shared_memory_limit(&self) -> Result<usize> {
+        Ok(self.streams.context.shared_memory_limit())
     }
 
     fn sync(&self, queue: &mut Queue) -> Result<()> {

@@ -1,8 +1,10 @@
 //! The structures that LLVM's device runtime shares with the host: one for each device, one for
 //! each kernel and one for each launch.
 
-use simrun_plugin_api::{Convention, DeviceAddr, Error, ErrorKind, Result};
+use simrun_plugin_api::{Convention, DeviceAddr, Error, ErrorKind, Fallback, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::sizing::Grid;
 
 /// What device code is told about its device. Written into each module before any kernel runs.
 #[repr(C)]
@@ -32,13 +34,17 @@ impl DeviceEnvironment {
 }
 
 /// What a kernel's hidden parameter `dyn_ptr` points to. Each launch needs its own, in one block of
-/// device memory with the buffer for its reduction across teams.
+/// device memory with the buffer for its reduction across teams, and any fallback for shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaunchEnvironment {
     /// The size of the buffer for a reduction across teams.
     pub buffer_bytes: usize,
     convention: Convention,
+    /// The dynamic shared memory of each team, or the memory that it has in place of that.
     shared_bytes: u32,
+    fallback: Fallback,
+    /// The size of that other memory for all teams.
+    fallback_bytes: usize,
 }
 
 impl LaunchEnvironment {
@@ -51,34 +57,47 @@ impl LaunchEnvironment {
     pub(crate) fn of(
         kernel: &KernelEnvironment,
         convention: Convention,
-        teams: u32,
-        shared_bytes: u32,
+        grid: &Grid,
     ) -> Option<Self> {
         // From LLVM 23, each team has its own slot in the buffer, and the kernel reads the size of its
         // dynamic shared memory from the environment.
-        let (slots, shared_bytes) = match convention {
-            Convention::EnvironmentFirst => (kernel.reduction_slots, 0),
-            Convention::EnvironmentLast => (teams, shared_bytes),
+        let (slots, (fallback, shared_bytes)) = match convention {
+            Convention::EnvironmentFirst => (kernel.reduction_slots, (Fallback::Abort, 0)),
+            Convention::EnvironmentLast => match grid.fallback {
+                None => (grid.teams[0], (Fallback::Abort, grid.shared_bytes)),
+                Some((Fallback::Null, _)) => (grid.teams[0], (Fallback::Null, 0)),
+                Some(fallback) => (grid.teams[0], fallback),
+            },
         };
         let buffer_bytes = kernel.reduction_bytes as usize * slots as usize;
-        let environment = Self { buffer_bytes, convention, shared_bytes };
-        (buffer_bytes > 0 || shared_bytes > 0).then_some(environment)
+        let each = if fallback == Fallback::DefaultMemory { shared_bytes as usize } else { 0 };
+        let fallback_bytes = grid.teams.iter().fold(each, |all, &it| all.saturating_mul(it as _));
+        let environment = Self { buffer_bytes, convention, shared_bytes, fallback, fallback_bytes };
+        (buffer_bytes > 0 || shared_bytes > 0 || fallback == Fallback::Null).then_some(environment)
     }
 
     /// The size of the block.
     pub fn block_bytes(&self) -> usize {
-        Self::BUFFER_OFFSET + self.buffer_bytes
+        self.fallback_offset().saturating_add(self.fallback_bytes)
+    }
+
+    fn fallback_offset(&self) -> usize {
+        let align = if self.fallback_bytes > 0 { Self::BUFFER_OFFSET } else { 1 };
+        (Self::BUFFER_OFFSET + self.buffer_bytes).next_multiple_of(align)
     }
 
     /// What the block at this address must start with when the kernel is launched.
     pub fn words(&self, block: DeviceAddr) -> [u64; 4] {
         let buffer = (block + Self::BUFFER_OFFSET).0 as u64;
+        let other = if self.fallback_bytes > 0 { (block + self.fallback_offset()).0 } else { 0 };
         match self.convention {
             // The fields are two 32-bit counters and the buffer.
             Convention::EnvironmentFirst => [0, buffer, 0, 0],
             // The fields are the buffer, memory to use instead of shared memory, a 32-bit counter,
-            // the size of the shared memory, and whether that other memory is in use.
-            Convention::EnvironmentLast => [buffer, 0, u64::from(self.shared_bytes) << 32, 0],
+            // the size of the shared memory, and which fallback is in use, where 0 means none.
+            Convention::EnvironmentLast => {
+                [buffer, other as u64, u64::from(self.shared_bytes) << 32, self.fallback as u64]
+            }
         }
     }
 }

@@ -6,14 +6,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use simrun_plugin_api::{
-    DeviceAddr, Global, Image, IndirectCall, KernelId, Launch, MemoryKind, Result,
+    DeviceAddr, Global, Image, IndirectCall, KernelId, Launch, LaunchSize, MemoryKind, Result,
 };
 use simrun_sys::lock;
 use zerocopy::IntoBytes;
 
 use crate::context::GpuContext;
-use crate::environment::DeviceEnvironment;
+use crate::environment::{DeviceEnvironment, KernelEnvironment};
 use crate::image::bad_image;
+use crate::settings::Settings;
+use crate::sizing::{Grid, Limits};
 use crate::stream::{GpuStream, StreamPool};
 
 /// An image that the driver has loaded.
@@ -32,6 +34,15 @@ pub trait GpuModule: Sized + Send + Sync + 'static {
     /// Finds a kernel that the image must define.
     fn kernel(&self, streams: &StreamPool<Self::Stream>, name: &str) -> Result<Self::Kernel>;
 
+    /// What the compiler and the driver say about the sizes at which a kernel can be launched.
+    fn bounds(kernel: &Self::Kernel) -> (&KernelEnvironment, &Limits);
+
+    /// The grid on which a kernel is to be launched.
+    fn grid(settings: &Settings, kernel: &Self::Kernel, asked: &LaunchSize) -> Result<Grid> {
+        let (environment, limits) = Self::bounds(kernel);
+        Grid::choose(environment, asked, limits, settings)
+    }
+
     /// Queues a kernel.
     ///
     /// # Safety
@@ -42,6 +53,7 @@ pub trait GpuModule: Sized + Send + Sync + 'static {
         stream: &mut Self::Stream,
         kernel: &Self::Kernel,
         launch: &Launch<'_>,
+        grid: &Grid,
     ) -> Result<()>;
 
     /// Runs the image's constructors to their end.

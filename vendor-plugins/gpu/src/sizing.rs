@@ -1,6 +1,6 @@
 //! How many teams and threads a launch gets.
 
-use simrun_plugin_api::{Convention, Error, ErrorKind, LaunchSize, Result};
+use simrun_plugin_api::{Convention, Error, ErrorKind, Fallback, LaunchSize, Result};
 
 use crate::environment::{KernelEnvironment, LaunchEnvironment, Mode};
 use crate::settings::Settings;
@@ -8,7 +8,7 @@ use crate::settings::Settings;
 /// A short loop is given smaller teams until each compute unit has this many teams to run.
 const BUSY_TEAMS_PER_UNIT: u64 = 4;
 
-/// What a device allows and prefers for one kernel. No field is zero.
+/// What a device allows and prefers for one kernel. Only `max_shared_bytes` can be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The threads of a warp or wavefront.
@@ -23,6 +23,8 @@ pub struct Limits {
     pub default_threads: u32,
     /// The most teams, if the program does not say.
     pub default_teams: u32,
+    /// The most dynamic shared memory that a team can have, beside the kernel's static.
+    pub max_shared_bytes: u32,
 }
 
 /// The size of a launch. No dimension is zero.
@@ -34,11 +36,14 @@ pub struct Grid {
     pub threads: [u32; 3],
     /// The dynamic shared memory of each, in bytes.
     pub shared_bytes: u32,
+    /// What each team gets in place of dynamic shared memory that did not fit, and the bytes asked for.
+    pub fallback: Option<(Fallback, u32)>,
 }
 
 impl Grid {
     /// One thread, as constructors and destructors need.
-    pub const SINGLE: Self = Self { teams: [1; 3], threads: [1; 3], shared_bytes: 0 };
+    pub const SINGLE: Self =
+        Self { teams: [1; 3], threads: [1; 3], shared_bytes: 0, fallback: None };
 
     /// Sizes a launch. A clause overrides the environment variables, as OpenMP specifies.
     ///
@@ -49,18 +54,23 @@ impl Grid {
         limits: &Limits,
         settings: &Settings,
     ) -> Result<Self> {
-        let shared_bytes = asked.shared_bytes.max(settings.shared_bytes);
+        let (shared_bytes, fallback) = match asked.shared_bytes.max(settings.shared_bytes) {
+            bytes if bytes > limits.max_shared_bytes && asked.fallback != Fallback::Abort => {
+                (0, Some((asked.fallback, bytes)))
+            }
+            bytes => (bytes, None),
+        };
         if kernel.mode == Mode::Bare {
             let at_least_one = |sizes: [u32; 3]| sizes.map(|size| size.max(1));
             let (teams, threads) = (at_least_one(asked.teams), at_least_one(asked.threads));
             let team_size: u128 = threads.iter().map(|&size| u128::from(size)).product();
             within("threads in a team", team_size, limits.max_threads)?;
             within("teams", teams[0].into(), limits.max_teams)?;
-            return Ok(Self { teams, threads, shared_bytes });
+            return Ok(Self { teams, threads, shared_bytes, fallback });
         }
         let threads = threads(kernel, asked, limits, settings);
         let teams = teams(kernel, asked, limits, settings, threads)?;
-        Ok(Self { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes })
+        Ok(Self { teams: [teams, 1, 1], threads: [threads, 1, 1], shared_bytes, fallback })
     }
 
     /// The launch environment that a kernel needs on this grid, if it needs one.
@@ -69,7 +79,7 @@ impl Grid {
         kernel: &KernelEnvironment,
         convention: Convention,
     ) -> Option<LaunchEnvironment> {
-        LaunchEnvironment::of(kernel, convention, self.teams[0], self.shared_bytes)
+        LaunchEnvironment::of(kernel, convention, self)
     }
 }
 

@@ -10,6 +10,7 @@ const LIMITS: Limits = Limits {
     max_teams: 100_000,
     default_threads: 128,
     default_teams: 3200,
+    max_shared_bytes: 1000,
 };
 
 fn kernel(mode: Mode) -> KernelEnvironment {
@@ -23,7 +24,7 @@ fn grid(
     asked: (u64, u32, u32),
 ) -> Result<(u32, u32)> {
     let (trip_count, teams, threads) = (asked.0, [asked.1, 0, 0], [asked.2, 0, 0]);
-    let asked = LaunchSize { trip_count, teams, threads, shared_bytes: 0 };
+    let asked = LaunchSize { trip_count, teams, threads, ..Default::default() };
     Grid::choose(&kernel, &asked, &LIMITS, &settings).map(|grid| (grid.teams[0], grid.threads[0]))
 }
 

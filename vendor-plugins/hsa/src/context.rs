@@ -136,6 +136,10 @@ impl GpuContext for Context {
         }
     }
 
+    fn shared_memory_limit(&self) -> usize {
+        self.gpu.max_team_bytes
+    }
+
     fn memory(&self, kind: MemoryKind) -> &MemoryPool<DriverAllocator> {
         match kind {
             MemoryKind::Device => &self.device_memory,

@@ -47,6 +47,7 @@ impl Kernel {
             max_teams: u32::MAX / if environment.mode == Mode::Bare { 1 } else { max_threads },
             default_threads: DEFAULT_THREADS,
             default_teams: (gpu.compute_units * gpu.waves_per_unit * warp / DEFAULT_THREADS).max(1),
+            max_shared_bytes: (gpu.max_team_bytes as u32).saturating_sub(metadata.shared_bytes),
         };
         let stack_bytes = match metadata.dynamic_stack {
             true => context.settings.stack_bytes.unwrap_or(DEFAULT_STACK_BYTES),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use simrun_gpu::{
-    GpuModule, Grid, ImageSymbols, StreamPool, amd_image_uses, bad_image, missing_symbol,
+    GpuModule, Grid, ImageSymbols, KernelEnvironment, Limits, StreamPool, amd_image_uses,
+    bad_image, missing_symbol,
 };
 use simrun_image::Target;
 use simrun_plugin_api::{Error, Global, Launch, Result};
@@ -69,15 +70,18 @@ impl GpuModule for Module {
         Kernel::new(&streams.context, metadata, self.symbols.environment(name), object)
     }
 
+    fn bounds(kernel: &Kernel) -> (&KernelEnvironment, &Limits) {
+        (&kernel.environment, &kernel.limits)
+    }
+
     unsafe fn launch(
         context: &Context,
         stream: &mut Stream,
         kernel: &Kernel,
         launch: &Launch<'_>,
+        grid: &Grid,
     ) -> Result<()> {
-        let grid =
-            Grid::choose(&kernel.environment, &launch.size, &kernel.limits, &context.settings)?;
-        stream.launch(context, kernel, launch.arguments, launch.convention, &grid)
+        stream.launch(context, kernel, launch.arguments, launch.convention, grid)
     }
 
     fn run_constructors(&self, streams: &StreamPool<Stream>) -> Result<()> {

@@ -123,6 +123,12 @@ impl Runtime {
         Ok(self.on_device(device, reaches)?.unwrap_or(true))
     }
 
+    /// `omp_get_gprivate_limit`. The host has no such memory, and nor has a device that does not say.
+    pub fn shared_memory_limit(&self, device: i64) -> RoutineResult<usize> {
+        let limit = |device: Active<'_>| Ok(device.backend.shared_memory_limit().unwrap_or(0));
+        Ok(self.on_device(device, limit)?.unwrap_or(0))
+    }
+
     /// `omp_target_associate_ptr`
     pub fn associate(
         &self,

@@ -75,6 +75,16 @@ unsafe extern "C" fn omp_get_device_from_uid(uid: *const c_char) -> c_int {
     })
 }
 
+/// The most `dyn_groupprivate` memory of a team. LLVM offers it for no other access group.
+#[unsafe(no_mangle)]
+extern "C" fn omp_get_gprivate_limit(device: c_int, access_group: c_int) -> usize {
+    const CONTENTION_GROUP: c_int = 0;
+    if access_group != CONTENTION_GROUP {
+        return 0;
+    }
+    fallible("omp_get_gprivate_limit", 0, || runtime().shared_memory_limit(device.into()))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn __tgt_set_info_flag(bits: u32) {
     guarded(|| {
@@ -128,6 +138,7 @@ versioned!(
     omp_get_device_num,
     omp_get_uid_from_device,
     omp_get_device_from_uid,
+    omp_get_gprivate_limit,
     __tgt_set_info_flag,
     __tgt_print_device_info,
     __tgt_init_all_rtls,

@@ -79,6 +79,13 @@ extern "C" fn omp_get_mapped_ptr(host: HostAddr, device: c_int) -> DeviceAddr {
     })
 }
 
+/// flang calls this for `use_device_addr`. Data that is not mapped keeps its host address.
+#[unsafe(no_mangle)]
+extern "C" fn __tgt_get_mapped_ptr(device: i64, host: HostAddr) -> DeviceAddr {
+    let mapped = omp_get_mapped_ptr(host, device as c_int);
+    if mapped.is_null() { DeviceAddr(host.0) } else { mapped }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn omp_target_is_accessible(host: HostAddr, size: usize, device: c_int) -> c_int {
     fallible("omp_target_is_accessible", 0, || {
@@ -136,6 +143,7 @@ extern "C" fn llvm_omp_target_dynamic_shared_alloc() -> *mut c_void {
 versioned!(
     omp_target_is_present,
     omp_get_mapped_ptr,
+    __tgt_get_mapped_ptr,
     omp_target_is_accessible,
     omp_target_associate_ptr,
     omp_target_disassociate_ptr,

@@ -38,6 +38,16 @@ extern "C" fn __tgt_unregister_lib(descriptor: *const Descriptor) {
     });
 }
 
+/// A library calls this to have the runtime ready before any image is registered.
+#[unsafe(no_mangle)]
+extern "C" fn __tgt_rtl_init() {
+    guarded(|| _ = runtime());
+}
+
+/// The counterpart has nothing to do, since the runtime lasts as long as the process.
+#[unsafe(no_mangle)]
+extern "C" fn __tgt_rtl_deinit() {}
+
 /// Later compilers put `requires` in the entry table.
 #[unsafe(no_mangle)]
 extern "C" fn __tgt_register_requires(_flags: i64) {
@@ -46,4 +56,10 @@ extern "C" fn __tgt_register_requires(_flags: i64) {
     );
 }
 
-versioned!(__tgt_register_lib, __tgt_unregister_lib, __tgt_register_requires);
+versioned!(
+    __tgt_register_lib,
+    __tgt_unregister_lib,
+    __tgt_register_requires,
+    __tgt_rtl_init,
+    __tgt_rtl_deinit
+);

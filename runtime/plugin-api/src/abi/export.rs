@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::*;
-use crate::{Device, Error, ErrorKind, Image, Launch, Plugin, Result};
+use crate::{Device, Error, ErrorKind, Image, Plugin, Result};
 
 /// Exports the [`Plugin`] that an expression creates as this shared library's table.
 ///
@@ -105,17 +105,14 @@ pub const fn table<E: Exported>() -> Table {
         copy: entry!(|device, queue: &mut Queue, route: &Route, len: usize| {
             device.copy(queue, *route, len)
         }),
-        launch: entry!(|device, queue: &mut Queue, raw: &RawLaunch| {
-            let arguments = raw.arguments.items();
-            device.launch(
-                queue,
-                &Launch {
-                    kernel: raw.kernel,
-                    arguments,
-                    convention: raw.convention,
-                    size: raw.size,
-                },
-            )
+        launch: entry!(
+            |device, queue: &mut Queue, raw: &RawLaunch| device.launch(queue, &raw.get())
+        ),
+        launch_size: entry!(|device, raw: &RawLaunch, out: &mut LaunchSize| {
+            device.launch_size(&raw.get()).map(|size| *out = size)
+        }),
+        shared_memory_limit: entry!(|device, out: &mut usize| {
+            device.shared_memory_limit().map(|bytes| *out = bytes)
         }),
         sync: entry!(|device, queue: &mut Queue| device.sync(queue)),
         set_indirect_calls: entry!(|device, table: Slice<IndirectCall>| {

@@ -9,7 +9,7 @@ use std::process::Command;
 use bitflags::Flags;
 
 use super::*;
-use crate::ErrorKind;
+use crate::{ErrorKind, Fallback};
 
 /// Spells a Rust type as the header does.
 fn c_type(rust: &str) -> String {
@@ -68,13 +68,13 @@ fn layouts() -> Vec<String> {
         })*};
     }
     check! {
-        Capabilities, Convention, DeviceAddr, Event, Handle, HostAddr, KernelId, MemoryKind,
+        Capabilities, Convention, DeviceAddr, Event, Fallback, Handle, HostAddr, KernelId, MemoryKind,
         ModuleId, Note, Queue, Reporter, Requirements, Route, Status, Table, Urgency,
         Allocation { kind, size, align, offset },
         Global { address, size },
         IndirectCall { host, device },
         Interop { runtime, vendor, device, context, stream },
-        LaunchSize { trip_count, teams, threads, shared_bytes },
+        LaunchSize { trip_count, teams, threads, shared_bytes, fallback },
         Order { request, is_overwritten, address },
         RawDeviceInfo { name, architecture, uid, details, memory, capabilities },
         RawImage { bytes, origin, device_number, device_count },
@@ -150,6 +150,7 @@ fn constants() -> Vec<String> {
     }
     check!("MEMORY", MemoryKind: Device, Host, Shared);
     check!("CONVENTION", Convention: EnvironmentFirst, EnvironmentLast);
+    check!("FALLBACK", Fallback: Abort, Null, DefaultMemory);
     check!("URGENCY", Urgency: OnReturn, Now, Fatal);
     check!("NOTE", Note: Begin, End, Variable);
     check!("ERROR", ErrorKind: Failed, Unsupported, OutOfMemory, BadImage, InvalidArgument,

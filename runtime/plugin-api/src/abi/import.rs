@@ -281,9 +281,15 @@ impl Device for LoadedDevice {
     }
 
     unsafe fn launch(&self, queue: &mut Queue, launch: &Launch<'_>) -> Result<()> {
-        let Launch { kernel, arguments, convention, size } = *launch;
-        let raw = RawLaunch { kernel, arguments: Slice::of(arguments), convention, size };
-        call!(self.launch(queue, &raw))
+        call!(self.launch(queue, &RawLaunch::of(launch)))
+    }
+
+    fn launch_size(&self, launch: &Launch<'_>) -> Result<LaunchSize> {
+        call!(self.launch_size(&RawLaunch::of(launch)) -> out)
+    }
+
+    fn shared_memory_limit(&self) -> Result<usize> {
+        call!(self.shared_memory_limit() -> out)
     }
 
     fn sync(&self, queue: &mut Queue) -> Result<()> {

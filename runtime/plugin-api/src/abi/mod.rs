@@ -23,8 +23,8 @@ pub use text::{Slice, TextSink};
 
 use crate::{
     Allocation, Capabilities, Convention, DeviceAddr, Event, Global, HostAddr, IndirectCall,
-    Interop, KernelId, LaunchSize, MemoryKind, ModuleId, Note, Order, Queue, Requirements, Route,
-    Rows, Transfer,
+    Interop, KernelId, Launch, LaunchSize, MemoryKind, ModuleId, Note, Order, Queue, Requirements,
+    Route, Rows, Transfer,
 };
 
 /// The version of [`Table`] that this crate speaks.
@@ -86,6 +86,20 @@ pub struct RawLaunch {
     pub convention: Convention,
     /// Its teams and threads.
     pub size: LaunchSize,
+}
+
+impl RawLaunch {
+    fn of(&Launch { kernel, arguments, convention, size }: &Launch<'_>) -> Self {
+        Self { kernel, arguments: Slice::of(arguments), convention, size }
+    }
+
+    /// # Safety
+    /// Its arguments must be valid for as long as it is borrowed.
+    unsafe fn get(&self) -> Launch<'_> {
+        let Self { kernel, arguments, convention, size } = *self;
+        // SAFETY: the caller's promise.
+        Launch { kernel, arguments: unsafe { arguments.items() }, convention, size }
+    }
 }
 
 /// Declares [`Table`], so that each function is listed once and required ones can be checked.
@@ -166,5 +180,7 @@ table! {
         connect(Reporter, TextSink) -> Status;
         image_at(usize, &mut usize, &mut Slice<u8>, TextSink) -> Status;
         view(u32, DeviceAddr, usize, &mut HostAddr, TextSink) -> Status;
+        launch_size(Handle, &RawLaunch, &mut LaunchSize, TextSink) -> Status;
+        shared_memory_limit(Handle, &mut usize, TextSink) -> Status;
     }
 }

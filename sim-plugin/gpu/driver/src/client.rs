@@ -28,10 +28,11 @@ pub struct Client {
 impl Client {
     /// Finds a reporter for a runtime that has not attached itself.
     pub fn connect(&mut self) {
-        if self.is_attached {
+        let runtime = loaded::this_object().path().with_file_name("../libomptarget.so");
+        // Under `simrun exec` the loader would find the runtime even for a path that does not exist.
+        if self.is_attached || !runtime.exists() {
             return;
         }
-        let runtime = loaded::this_object().path().with_file_name("../libomptarget.so");
         // SAFETY: the library is Simrun's runtime, whose function has this type. It is opened locally,
         // so none of its routines takes the place of the program's.
         self.reporter = unsafe {

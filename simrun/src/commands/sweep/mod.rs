@@ -63,7 +63,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         (counted(plan.operations, "operation"), counted(plan.sites, "call site"));
     ensure!(
         plan.operations > 0,
-        "the program used no virtual device, and only those can be made to fail"
+        "the program used no device that can be made to fail; for real GPUs, give --plugin cuda or --plugin hsa"
     );
     println!("The clean run made {operations} at {sites}, and ended with {ending}.");
     let faults = options.trial.shard.select(plan.faults);

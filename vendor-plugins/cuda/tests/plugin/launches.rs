@@ -7,7 +7,7 @@ use simrun_plugin_api::*;
 use crate::rig::*;
 
 fn size(trip_count: u64, teams: u32, threads: u32) -> LaunchSize {
-    LaunchSize { trip_count, teams: [teams, 0, 0], threads: [threads, 0, 0], shared_bytes: 0 }
+    LaunchSize { trip_count, teams: [teams, 0, 0], threads: [threads, 0, 0], ..Default::default() }
 }
 
 #[test]
@@ -154,4 +154,36 @@ fn an_event_covers_earlier_work_and_not_the_kernel_after_it() {
 
     let calls = rig.calls(|| rig.queue(|queue| rig.record_event(queue).map(drop)).unwrap());
     assert_eq!(calls, ["cuEventRecord", "cuStreamSynchronize"], "the event is reused");
+}
+
+#[test]
+fn shared_memory_that_does_not_fit_falls_back_as_the_clause_says() {
+    let rig = Rig::new();
+    let kernel = rig.find("bare");
+    let limit = rig.shared_memory_limit().unwrap() as u32;
+    let (seen, environments) = std::sync::mpsc::channel();
+    rig.driver.on_launch(move |launch, memory| {
+        let [_, other, bytes, fallback] = memory.words(launch.arguments[1] as usize, 4)[..] else {
+            unreachable!()
+        };
+        // Each of the three teams has its own part of the other memory.
+        let bytes = (bytes >> 32) as u32;
+        let all =
+            (other != 0).then(|| memory.read(other as usize, 3 * bytes as usize).len() as u32);
+        seen.send((launch.shared_bytes, bytes, fallback, all)).unwrap();
+        Ok(())
+    });
+    let run = |shared_bytes, fallback| {
+        let size = LaunchSize { shared_bytes, fallback, ..size(0, 3, 1) };
+        let launch =
+            Launch { kernel, arguments: &[0], convention: Convention::EnvironmentLast, size };
+        rig.queue(|queue| unsafe { rig.launch(queue, &launch) })
+            .map(|()| environments.recv().unwrap())
+    };
+    let more = limit + 1;
+    assert_eq!(run(limit, Fallback::Null), Ok((limit, limit, 0, None)));
+    assert_eq!(run(more, Fallback::Null), Ok((0, 0, 1, None)));
+    assert_eq!(run(more, Fallback::DefaultMemory), Ok((0, more, 2, Some(3 * more))));
+    assert_eq!(run(more, Fallback::Abort).unwrap_err().kind, ErrorKind::InvalidArgument);
+    rig.driver.state().probe.violations.clear();
 }

@@ -9,7 +9,7 @@ use crate::rig::*;
 const NO_ENVIRONMENT: u64 = u64::MAX;
 
 fn size(trip_count: u64, teams: u32, threads: u32) -> LaunchSize {
-    LaunchSize { trip_count, teams: [teams, 0, 0], threads: [threads, 0, 0], shared_bytes: 0 }
+    LaunchSize { trip_count, teams: [teams, 0, 0], threads: [threads, 0, 0], ..Default::default() }
 }
 
 /// The number of teams, and of threads in each.
@@ -23,7 +23,13 @@ fn probe(target: &str, version: u32) -> Dispatch {
     let flags = format!("-mcode-object-version={version}");
     let bytes = amd_code_object(target, &flags, include_str!("../sources/hidden.c"));
     let kernel = rig.kernel(rig.load(&image(&bytes)).unwrap(), "probe").unwrap();
-    let size = LaunchSize { trip_count: 0, teams: [2, 3, 4], threads: [5, 6, 7], shared_bytes: 96 };
+    let size = LaunchSize {
+        trip_count: 0,
+        teams: [2, 3, 4],
+        threads: [5, 6, 7],
+        shared_bytes: 96,
+        ..Default::default()
+    };
     let run = rig.run(kernel, &[0x1234, 0xffff_ffff_0000_0009], size).unwrap();
     assert_eq!((run.threads, run.grid, run.group_bytes), ([5, 6, 7], [10, 18, 28], 96));
     assert_eq!(run.arguments[..3], [NO_ENVIRONMENT, 0x1234, 9]);

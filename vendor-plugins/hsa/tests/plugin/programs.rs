@@ -118,6 +118,13 @@ fn an_mi300a_shares_memory_and_another_gpu_does_so_on_request() {
 }
 
 #[test]
+fn a_fault_strikes_a_gpu_whose_plugin_is_named() {
+    let config = r#"{"devices": [{}], "faults": [{"op": "from_device", "effect": "fail"}]}"#;
+    let run = run_on_stand_in(SAXPY, "", &[("SIMRUN_PLUGINS", "hsa"), ("SIMRUN_SIM", config)]);
+    assert_fatal(&run, &["Stand-in GPU", "injected"]);
+}
+
+#[test]
 fn a_wait_spins_for_as_long_as_the_user_allows() {
     for (microseconds, kind) in [("", "spinning"), ("0", "sleeping")] {
         let variables = [("LIBOMPTARGET_AMDGPU_STREAM_BUSYWAIT", microseconds)];

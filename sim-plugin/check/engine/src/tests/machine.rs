@@ -316,7 +316,7 @@ impl<'a> Machine<'a> {
         }
         if directive == Directive::Target {
             let size =
-                LaunchSize { trip_count: 0, teams: [1; 3], threads: [1; 3], shared_bytes: 0 };
+                LaunchSize { trip_count: 0, teams: [1; 3], threads: [1; 3], ..Default::default() };
             self.tell(DeviceEvent::Starting(Work::Kernel("kernel", size)));
             ops.into_iter().for_each(|op| self.access(op, true));
             self.tell(DeviceEvent::Finished(Work::Kernel("kernel", size)));
