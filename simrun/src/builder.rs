@@ -122,6 +122,8 @@ impl<'a> Builder<'a> {
             Source::Fortran(path) => fortran_command(path, job)?,
             Source::Scripted(folder) => self.script_command(folder, job)?,
         };
+        // Only a test's own flags choose its device, also where `simrun fc` builds it.
+        command.env_remove(toolchain::target::VARIABLE);
         process::watch(command.env("TMPDIR", job.scratch), job.timeout)
     }
 

@@ -1,7 +1,7 @@
 //! The little that simrun needs to know about a user's compiler arguments.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -88,15 +88,8 @@ pub struct Inputs {
 impl Arguments {
     /// `base` is the folder that the compiler runs in.
     pub fn read(args: &[OsString], base: &Path) -> Self {
-        let expand = |word: String| {
-            // Reading a pipe would take its words away from clang.
-            let file = word.strip_prefix('@').map(|it| base.join(it)).filter(|it| it.is_file());
-            let content = file.and_then(|file| fs::read_to_string(file).ok());
-            content.and_then(|content| shlex::split(&content)).unwrap_or_else(|| vec![word])
-        };
-        let words = args.iter().map(|arg| arg.to_string_lossy().into_owned()).collect();
-        let expand_all = |words: Vec<_>, _| words.into_iter().flat_map(expand).collect();
-        Self((0..MAX_NESTING).fold(words, expand_all))
+        let words = args.iter().flat_map(|arg| expand(arg, base));
+        Self(words.map(|word| word.to_string_lossy().into_owned()).collect())
     }
 
     /// Each word, with the next one if that is its value.
@@ -219,6 +212,24 @@ impl Inputs {
     }
 }
 
+/// The words that an argument stands for, which are those in the file if it is `@FILE`.
+pub fn expand(arg: &OsStr, base: &Path) -> Vec<OsString> {
+    let read = |word: &OsStr| {
+        let file = base.join(OsStr::from_bytes(word.as_bytes().strip_prefix(b"@")?));
+        // Reading a pipe would take its words away from clang.
+        let words = shlex::bytes::split(&file.is_file().then(|| fs::read(file).ok())??)?;
+        Some(words.into_iter().map(OsString::from_vec).collect())
+    };
+    let expand_one = |word: OsString| read(&word).unwrap_or_else(|| vec![word]);
+    (0..MAX_NESTING)
+        .fold(vec![arg.into()], |words, _| words.into_iter().flat_map(expand_one).collect())
+}
+
+/// Whether the word after an option is its value.
+pub fn takes_value(option: &str) -> bool {
+    TAKES_VALUE.contains(&option)
+}
+
 /// The shared and the static library for `-lNAME`, from the first folder that has either.
 fn library_files(name: &str, folders: &[PathBuf]) -> Vec<PathBuf> {
     let names = match name.strip_prefix(':') {
@@ -249,7 +260,7 @@ fn options<'a>(
 ) -> impl Iterator<Item = (&'a str, Option<&'a str>)> {
     std::iter::from_fn(move || {
         let word = words.next()?;
-        Some((word, if TAKES_VALUE.contains(&word) { words.next() } else { None }))
+        Some((word, if takes_value(word) { words.next() } else { None }))
     })
 }
 

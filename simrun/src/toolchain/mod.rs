@@ -8,6 +8,7 @@ mod fortran;
 mod gpu;
 mod probe;
 mod request;
+pub mod target;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
