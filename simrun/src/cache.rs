@@ -56,6 +56,16 @@ pub fn compilers() -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// A file with this text, for a compiler to read.
+pub fn file_with(text: &str) -> Result<PathBuf> {
+    let file = compilers()?.join(format!("options-{}", name_for(text)));
+    if mark_used(&file).is_err() {
+        write(&file, text.as_bytes())?;
+        mark_used(&file)?;
+    }
+    Ok(file)
+}
+
 /// Whether this is the first call with `event` since the cache was made.
 pub fn is_first_time(event: &str) -> bool {
     root().is_ok_and(|root| File::create_new(root.join(event)).is_ok())

@@ -112,9 +112,16 @@ impl Arguments {
         self.options().map(|(word, _)| word).filter(|word| word.starts_with("-O")).last()
     }
 
-    /// Whether the user builds with one of clang's sanitizers.
-    pub fn sanitizes(&self) -> bool {
-        self.options().any(|(word, _)| word.starts_with("-fsanitize="))
+    /// The sanitizers that the user asks clang for.
+    pub fn sanitizers(&self) -> impl Iterator<Item = &str> {
+        let lists = self.options().filter_map(|(word, _)| word.strip_prefix("-fsanitize="));
+        lists.flat_map(|list| list.split(','))
+    }
+
+    /// What follows each `-I`.
+    pub fn include_folders(&self) -> impl Iterator<Item = &str> {
+        self.options()
+            .filter_map(|(word, value)| word.strip_prefix("-I").map(|it| value.unwrap_or(it)))
     }
 
     /// The inputs, with those that are handed to the linker by `-Wl,` and `-Xlinker`.
@@ -149,9 +156,17 @@ impl Arguments {
 
     /// Whether NVIDIA's GPUs are among the devices that the user has chosen.
     pub fn chooses_nvidia(&self) -> bool {
+        self.chooses("nvptx") || self.chooses("sm_")
+    }
+
+    /// Whether the host's own processor is among them, as it is for the CPU device.
+    pub fn chooses_host_as_device(&self) -> bool {
+        self.chooses("x86_64")
+    }
+
+    fn chooses(&self, part_of_name: &str) -> bool {
         let is_choice = |word: &&String| TARGET_OPTIONS.iter().any(|it| word.starts_with(it));
-        let mut choices = self.0.iter().filter(is_choice);
-        choices.any(|word| word.contains("nvptx") || word.contains("sm_"))
+        self.0.iter().filter(is_choice).any(|word| word.contains(part_of_name))
             && !self.disables_openmp()
     }
 

@@ -64,7 +64,7 @@ pub(super) fn needs_checker(is_given: bool, arguments: &Arguments, base: &Path) 
         return Ok(true);
     }
     // ThreadSanitizer's own objects call the same hook.
-    Ok(!arguments.sanitizes() && inputs.any(base, is_checked))
+    Ok(arguments.sanitizers().next().is_none() && inputs.any(base, is_checked))
 }
 
 /// These go first: the checker must precede the C library and libomp, and any allocator of the user's.
@@ -109,13 +109,7 @@ fn pass_options() -> impl Iterator<Item = &'static str> {
 /// The driver hands the width of a tab to the compiler proper as a word of its own, where `@FILE` is
 /// replaced by the words in that file. The first of them is the default width.
 fn passes_in_disguise() -> Result<OsString> {
-    let words = format!("8 {PASSES}\n");
-    let file = cache::compilers()?.join(format!("options-{}", cache::name_for(&words)));
-    if cache::mark_used(&file).is_err() {
-        cache::write(&file, words.as_bytes())?;
-        cache::mark_used(&file)?;
-    }
-    Ok(super::joined("-ftabstop=@", &file))
+    Ok(super::joined("-ftabstop=@", &cache::file_with(&format!("8 {PASSES}\n"))?))
 }
 
 /// Whether an object, a shared library or a member of an archive imports [`START_HOOK`].

@@ -8,6 +8,7 @@ mod fortran;
 mod gpu;
 mod probe;
 mod request;
+mod sanitizers;
 pub mod target;
 
 use std::ffi::OsString;
@@ -73,7 +74,7 @@ impl Compiler {
         let mut last = self.toolkit_flags(request, is_given || has_checker)?;
         if request.links() {
             first.extend(self.runpath_flags(runtime));
-            last.extend(self.link_flags());
+            last.extend(self.link_flags(request)?);
         }
         let mut command = Command::new(&self.path);
         command.args(never_unused(first)).args(check::expand(request, has_checker)?);
@@ -102,7 +103,7 @@ impl Compiler {
         let mut after = check::expand(request, is_checked)?;
         let toolkit = self.toolkit_flags(request, is_checked)?;
         after.extend(never_unused(
-            [toolkit, self.link_flags(), self.runpath_flags(runtime)].concat(),
+            [toolkit, self.link_flags(request)?, self.runpath_flags(runtime)].concat(),
         ));
         Ok([before.collect(), after])
     }
@@ -152,11 +153,12 @@ impl Compiler {
     }
 
     /// Clang gives the device link every library of the host link.
-    fn link_flags(&self) -> Vec<OsString> {
+    fn link_flags(&self, request: &Request) -> Result<Vec<OsString>> {
         let mut flags: Vec<OsString> = vec!["-Wl,--push-state,--as-needed".into(), "-lm".into()];
         flags.extend(self.has_libatomic.then(|| "-latomic".into()));
         flags.push("-Wl,--pop-state".into());
-        flags
+        flags.extend(sanitizers::link_flags(self, request)?);
+        Ok(flags)
     }
 
     /// The program also runs when started directly, and finds a libomp that is not the system's.

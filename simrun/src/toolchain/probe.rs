@@ -170,7 +170,7 @@ fn header_of(clang: &Path) -> Option<PathBuf> {
     fs::canonicalize(header).ok()
 }
 
-fn library_of(clang: &Path, name: &str) -> Option<PathBuf> {
+pub fn library_of(clang: &Path, name: &str) -> Option<PathBuf> {
     // Clang repeats the bare name of a file that it cannot find.
     let answer = PathBuf::from(ask(clang, &[&format!("-print-file-name={name}")]).ok()?);
     (answer.is_absolute() && answer.exists()).then_some(answer)

@@ -52,3 +52,54 @@ fn make_builds_and_tests() {
     let line = "simrun exec --devices 1 -- make -s -C vectors CC=simcc CXX='simrun c++' test";
     assert_eq!(sandbox.run(line).success(), "length 5, with 1 devices\n");
 }
+
+/// A program that prints the kind of processor that its kernel was compiled for.
+const WHICH_DEVICE: &str = r#"#include <stdio.h>
+int main(void) {
+  int is_gpu = 0;
+#pragma omp target map(is_gpu)
+  {
+#ifdef __NVPTX__
+    is_gpu = 1;
+#else
+    is_gpu = 0;
+#endif
+  }
+  puts(is_gpu ? GPU : "cpu");
+}"#;
+
+#[test]
+fn simrun_target_replaces_a_projects_offload_flags_and_a_failure_suggests_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.c", WHICH_DEVICE).write("outer flags", "-mp=gpu @inner -Xopenmp-target");
+    sandbox.write("inner", r#"'-DGPU="gpu"' -fiopenmp -fopenmp-targets=spir64"#);
+    let build = "simcc -Werror '@outer flags' -march=gfx90a -h omp a.c -o app";
+    for target in ["cpu", "gpu"] {
+        sandbox.run(&format!("env SIMRUN_TARGET={target} {build}")).success();
+        assert_eq!(sandbox.run("simrun exec ./app").success().trim(), target);
+    }
+    let hint = "set SIMRUN_TARGET=cpu or SIMRUN_TARGET=gpu";
+    sandbox.run(build).assert_fails(1, hint);
+    sandbox.run(&format!("{build} --gpu")).assert_fails(2, hint);
+    assert!(!sandbox.run("simcc a.c").stderr.contains(hint));
+    let bad = sandbox.run(&format!("env SIMRUN_TARGET=sm_80 {build}"));
+    bad.assert_fails(2, "SIMRUN_TARGET must be `cpu` or `gpu`, not `sm_80`");
+
+    sandbox.write("a.f90", "!$omp target map(i)\ni = 1\n!$omp end target\nend");
+    let build = "simfc -mp=gpu -gpu=cc80,mem:managed -Minfo=mp a.f90 -o app";
+    sandbox.run(build).assert_fails(1, hint);
+    sandbox.run(&format!("env SIMRUN_TARGET=cpu {build}")).assert_fails(0, "no managed memory");
+    sandbox.run("simrun exec ./app").success();
+}
+
+#[test]
+fn simrun_target_keeps_nvidias_unified_memory() {
+    let source = "int main(void) {
+          int value = 0, *pointers[] = {&value};
+        #pragma omp target
+          *pointers[0] = 1;
+          return value - 1;
+        }";
+    let script = "SIMRUN_TARGET=cpu simcc -mp=gpu -gpu=cc90,mem:unified a.c && simrun exec ./a.out";
+    Sandbox::new().write("a.c", source).shell(script).success();
+}

@@ -31,6 +31,7 @@ mod profile;
 mod programs;
 mod runtime;
 mod sandbox;
+mod sanitizers;
 mod scenario;
 mod sections;
 mod signals;

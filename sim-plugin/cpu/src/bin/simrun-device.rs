@@ -27,6 +27,13 @@ struct Device {
 
 static DEVICE: OnceLock<Device> = OnceLock::new();
 
+/// AddressSanitizer's runtime asks for this when a sanitized image brings it in. It comes too late to
+/// replace `malloc` for the whole process, so it must neither insist on that nor look for leaks.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0:detect_leaks=0:use_sigaltstack=0".as_ptr()
+}
+
 fn main() -> ExitCode {
     let numbers = env::args_os().skip(1).map(|word| word.to_str()?.parse().ok());
     let Some(&[parent, arena, pool]) = numbers.collect::<Option<Vec<usize>>>().as_deref() else {

@@ -174,7 +174,7 @@ pub struct MappedImage {
     pub span: Range<usize>,
     /// The number of its block of thread-local storage.
     pub thread_local_block: usize,
-    /// A debugger reads symbols as it needs them, by the path that the image was opened with.
+    /// A debugger or a sanitizer reads symbols as it needs them, by the path that the image was opened with.
     _file_for_debugger: Option<File>,
 }
 
@@ -195,7 +195,9 @@ impl MappedImage {
         let ends = image.segments.iter().flat_map(|it| [it.memory.start, it.memory.end]);
         let [start, end] =
             [ends.clone().min(), ends.max()].map(|it| base.wrapping_add(it.unwrap_or(0)));
-        let _file_for_debugger = simrun_sys::process::tracer().map(|_| file);
+        let is_sanitized = image.needed().iter().any(|name| name.starts_with("libclang_rt."));
+        let _file_for_debugger =
+            (is_sanitized || simrun_sys::process::tracer().is_some()).then_some(file);
         Ok(Self { object, base, span: start..end, thread_local_block, _file_for_debugger })
     }
 
