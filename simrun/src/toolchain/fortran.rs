@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use memchr::memmem;
 use simrun_events::findings::CHECK_SYMBOL;
 
-use super::flang::Flang;
+use super::flang::{Flang, mpi};
 use super::probe::{self, ask};
 use super::request::is_linked;
 use super::{Device, LINE_TABLES, Language, Request, check, gpu};
@@ -134,7 +134,9 @@ impl Fortran {
             Self::Flang(flang) => flang_command(flang, request, runtime)?,
             Self::Gfortran { path } => gfortran_command(path, request, runtime),
         };
-        command.args(request.options.iter().filter(|option| *option != check::OPTION));
+        let is_refused =
+            |option| matches!(self, Self::Flang(_)) && mpi::is_only_for_gfortran(option);
+        command.args(request.options.iter().filter(|it| *it != check::OPTION && !is_refused(it)));
         command.args(request.files);
         Ok(command)
     }
@@ -172,6 +174,9 @@ fn flang_command(flang: &Flang, request: &Request, runtime: &Runtime) -> Result<
     let mut command = Command::new(&flang.path);
     command.args(request.offload_flags(&flang.triple)).arg(OPENMP_VERSION);
     command.args((!arguments.chooses_debug_level()).then_some(LINE_TABLES));
+    if arguments.inputs().has_sources {
+        command.args(mpi::folder(flang, request)?.map(|folder| super::joined("-I", &folder)));
+    }
     // For the virtual GPU, the option checks the kernels even if no object was compiled with it.
     let must_check_host = check::is_given(&request.options)
         && (request.device != Device::VirtualGpu || arguments.inputs().has_sources);

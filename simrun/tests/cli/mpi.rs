@@ -229,20 +229,35 @@ fn each_interface_for_fortran_takes_device_memory() {
     OPEN_MPI.finds(&sandbox, "", "first", "device-pointer-on-host");
 }
 
+/// It needs the module's routines and constants, and the addresses that MPI gives a meaning.
+const FORTRAN_MODULE_USER: &str =
+    "use mpi, only: mpi_init, mpi_finalize, mpi_allreduce, mpi_wtime, &
+    mpi_in_place, mpi_integer, mpi_real, mpi_sum, mpi_comm_world, mpi_aint_add, mpi_address_kind
+  implicit none
+  integer :: ranks(2), error
+  real :: half = 0.5
+  call mpi_init(error)
+  !$omp target map(from: ranks)
+  ranks(1) = 1
+  ranks(2) = 2
+  !$omp end target
+  call mpi_allreduce(mpi_in_place, ranks, 2, mpi_integer, mpi_sum, mpi_comm_world, error)
+  call mpi_allreduce(mpi_in_place, half, 1, mpi_real, mpi_sum, mpi_comm_world, error)
+  if (any(ranks /= [2, 4]) .or. half /= 1 .or. mpi_wtime() < 0) stop 1
+  if (mpi_aint_add(8_mpi_address_kind, 4_mpi_address_kind) /= 12) stop 2
+  call mpi_finalize(error)
+end";
+
 #[test]
 fn a_missing_update_before_a_send_is_found_in_fortran() {
     let sandbox = Sandbox::new();
     sandbox.copy("tests/libraries");
-    for (mpi, library) in [(MPICH, "mpichfort"), (OPEN_MPI, "mpi_mpifh")] {
-        // Open MPI's own header also has `MPI_Sizeof` for kinds of number that Debian's flang lacks.
-        if mpi.name == "openmpi" {
-            let parts = ["config", "constants", "handles", "sentinels"];
-            let header = parts.map(|part| format!("include 'mpif-{part}.h'\n")).concat();
-            sandbox.write("libraries/mpif.h", header);
-        }
-        let build =
-            format!("simrun fc --check -g libraries/halo.F90 -o app -l{library} {}", mpi.flags());
-        sandbox.run(&build).assert_prints(0, "");
+    sandbox.write("uses.f90", FORTRAN_MODULE_USER);
+    for mpi in [MPICH, OPEN_MPI] {
+        let build = format!("env MPICH_FC=simfc OMPI_FC=simfc mpif90.{} --check -o app", mpi.name);
+        sandbox.run(&format!("{build} uses.f90")).assert_prints(0, "");
+        mpi.run(&sandbox, "", "").success();
+        sandbox.run(&format!("{build} libraries/halo.F90")).assert_prints(0, "");
         mpi.run(&sandbox, "", "").success();
         mpi.finds(&sandbox, "", "no_update_from", "stale-read");
     }

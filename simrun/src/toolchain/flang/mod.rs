@@ -11,6 +11,7 @@
 mod hooks;
 mod includes;
 mod ir;
+pub mod mpi;
 mod names;
 mod sites;
 mod step;
