@@ -1,5 +1,6 @@
 // The fault is inside the C library, on a pointer that the kernel passed it.
 // finding: host-pointer-on-device
+// n: 7
 // needs: run
 #include <string.h>
 

@@ -112,6 +112,16 @@ pub enum Cause {
     /// An item is partly inside a mapping.
     #[error("this data overlaps an existing mapping without lying inside it")]
     PartlyMapped,
+    /// A section to update starts in an array that is mapped whole, and ends after it.
+    #[error("{section} runs past the end of its array, which has {len} bytes")]
+    PastArray {
+        /// The section, as a message names it.
+        section: String,
+        /// The array's copy on the device.
+        device: DeviceAddr,
+        /// The array's size.
+        len: usize,
+    },
     /// Two libraries, or a library and a started device, disagree in the way described.
     #[error("conflicting `requires` directives: {0}")]
     Requirements(String),

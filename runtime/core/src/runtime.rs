@@ -144,6 +144,11 @@ impl Runtime {
         }
     }
 
+    /// Whether the device's copy of the pointer at a host address holds a device address.
+    pub fn is_attached(&self, device: i64, pointer: HostAddr) -> bool {
+        matches!(self.devices.get(device), Ok(Some(slot)) if slot.mappings.is_attached(pointer))
+    }
+
     /// The symbol of a target region's kernel. It searches every library, so it is for messages only.
     pub fn kernel_name(&self, region: HostAddr) -> Option<String> {
         let libraries = self.registry.after(0).0;

@@ -80,7 +80,7 @@ pub struct GpuAccess {
     pub is_write: bool,
     /// Whether it is atomic.
     pub is_atomic: bool,
-    /// Whether it has loaded poison and uses it, and the GPU has not reported that itself.
+    /// Whether it has loaded poison and uses it.
     pub uses_poison: bool,
     /// The number of its instruction.
     pub instruction: usize,

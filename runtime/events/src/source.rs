@@ -52,6 +52,11 @@ impl<'a> VariableName<'a> {
         Some(if first.starts_with('/') { second } else { first }).filter(|text| text != "unknown")
     }
 
+    /// The line on which its variable, or its last member, is declared.
+    pub fn declaration_line(self) -> Option<u32> {
+        fields(self.0).and_then(|[.., line]| line.parse().ok())
+    }
+
     /// The text that stands for a symbol of an image.
     pub fn text_for_symbol(symbol: &str) -> Vec<u8> {
         let name = simrun_image::unqualified_fortran_name(symbol).unwrap_or_else(|| symbol.into());

@@ -33,6 +33,20 @@ pub unsafe fn catch(signal: c_int, handler: Handler) {
     unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
 }
 
+/// Stops the calling thread in the debugger that it runs under, if there is one.
+pub fn break_in_debugger() {
+    if crate::process::tracer().is_some() {
+        let before = action(libc::SIGTRAP);
+        // SAFETY: a tracer sees even a signal that is ignored, and one that passes it on then does no
+        // harm. The earlier action is put back as it was.
+        unsafe {
+            libc::signal(libc::SIGTRAP, libc::SIG_IGN);
+            libc::raise(libc::SIGTRAP);
+            libc::sigaction(libc::SIGTRAP, &before, std::ptr::null_mut());
+        }
+    }
+}
+
 /// Runs `work`, and then puts back the handlers that [`CRASHES`] had. A library that is loaded or started
 /// may install handlers of its own, as UCX does to print a backtrace, and those would hide a finding.
 pub fn keeping_handlers<T>(work: impl FnOnce() -> T) -> T {

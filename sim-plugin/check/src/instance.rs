@@ -331,6 +331,12 @@ impl Platform for Process {
         keeping_errno(|| stack.unwind(None));
     }
 
+    fn kernel_erred(&self) {
+        if simrun_events::findings::stops_at_first() {
+            keeping_errno(simrun_sys::signal::break_in_debugger);
+        }
+    }
+
     #[inline]
     fn kernel_thread_number(&self, next: impl FnOnce() -> usize) -> usize {
         KERNEL_THREAD_NUMBER.with(|slot| {

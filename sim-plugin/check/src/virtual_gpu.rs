@@ -60,7 +60,7 @@ unsafe extern "C" fn access(kernel: *mut c_void, access: &GpuAccess) {
     let &GpuAccess { address, len, is_write, is_atomic, uses_poison, instruction } = access;
     // SAFETY: the driver passes what `begin_kernel` gave it.
     let checker = unsafe { &*kernel.cast::<DeviceChecker<VirtualGpu>>() };
-    let access = Access { address, len, is_write, is_atomic, caller: instruction };
+    let access = Access { is_atomic, ..Access::new(address, len, is_write, instruction) };
     checker.access_in_bounds(access, uses_poison);
 }
 

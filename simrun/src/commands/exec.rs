@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
-use simrun_events::findings::{EXIT_STATUS, REPORT_VARIABLE, SUPPRESS_VARIABLE};
+use simrun_events::findings::{EXIT_STATUS, REPORT_VARIABLE, STOP_VARIABLE, SUPPRESS_VARIABLE};
 use simrun_events::tally::{Count, Tally};
 
 use crate::environment::{self, DeviceOptions, Variables};
@@ -28,6 +28,9 @@ pub struct Options {
     exports: ExportOptions,
     #[command(flatten)]
     suppress: SuppressOption,
+    /// End each process at its first finding, and break there if it runs under a debugger
+    #[arg(long)]
+    stop_at_finding: bool,
     #[command(flatten)]
     views: ViewOptions,
     /// The program and its arguments
@@ -37,6 +40,7 @@ pub struct Options {
 
 pub fn run(options: &Options, prints_profile: bool) -> Result<ExitCode> {
     let mut variables = options.devices.variables(&Runtime::unpack()?)?;
+    variables.extend(options.stop_at_finding.then(|| (STOP_VARIABLE.into(), "1".into())));
     let inherited = findings::inherited_suppressions().filter(|_| {
         options.suppress.suppress.is_none() && !variables.contains_key(SUPPRESS_VARIABLE)
     });

@@ -38,3 +38,28 @@ fn gdb_stops_at_a_line_of_a_kernel_and_reads_and_writes_its_variables() {
         }
     }
 }
+
+#[test]
+fn a_run_can_stop_at_its_first_finding_and_gdb_then_breaks_at_the_statement() {
+    let source = r#"#include <stdio.h>
+        int main(int count, char **words) {
+          int a[2] = {0}, seen = 0;
+        #pragma omp target map(alloc : a) map(seen)
+          seen = count > 1 ? a[0] : (a[1] = 1);
+          seen += a[1];
+          puts("went on");
+        }"#;
+    let sandbox = Sandbox::with_app(source, "--check -g");
+    sandbox.run("simrun exec ./app").assert_prints(66, "went on");
+    let ran = sandbox.run("simrun exec --stop-at-finding ./app");
+    assert!(ran.status == Some(66) && ran.stdout.is_empty(), "{}", ran.shown());
+    let gdb = "simrun exec --stop-at-finding --isolation none -- gdb -batch -ex run -ex backtrace --args ./app";
+    for (argument, place) in [("", "app.c:6"), ("in-kernel", "app.c:5")] {
+        let session = sandbox.run(&format!("{gdb} {argument}"));
+        assert!(
+            session.stdout.contains("SIGTRAP") && session.stdout.contains(place),
+            "{}",
+            session.shown()
+        );
+    }
+}

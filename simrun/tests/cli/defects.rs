@@ -14,7 +14,7 @@ pub const DEFECTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/defects
 ///
 /// The comment at its head names its `finding`, and what it `needs` of `check`, `gpu` and a level of
 /// optimisation. It may name the only `compiler` that shows it, its `variable`, and a part of the `help`,
-/// which its twin follows. A program with a number of `ranks` is built for MPICH and started by it.
+/// which its twin follows. `n` is the length that belongs in that advice. A program with a number of `ranks` is built for MPICH and started by it.
 struct Defect {
     main: PathBuf,
     library: Option<PathBuf>,
@@ -24,7 +24,7 @@ struct Defect {
     needs_gpu: bool,
 }
 
-fn field<'a>(source: &'a str, name: &str) -> Option<&'a str> {
+pub fn field<'a>(source: &'a str, name: &str) -> Option<&'a str> {
     let mut comments = source.lines().map(|line| line.trim_start_matches(['/', '!', ' ']));
     comments.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
 }

@@ -1,5 +1,6 @@
 //! The `simrun` command, as its users meet it.
 
+mod advice;
 mod build_systems;
 mod cache;
 mod cc;

@@ -29,6 +29,7 @@ pub(crate) use update::update;
 
 use self::table::Table;
 use crate::MappingView;
+use simrun_plugin_api::HostAddr;
 use simrun_sys::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering, rank};
 
 type TableGuard<'a> = MutexGuard<'a, Table, { rank::MAPPINGS }>;
@@ -44,6 +45,12 @@ pub(crate) struct Mappings {
 impl Mappings {
     pub(crate) fn visit(&self, visit: impl FnMut(MappingView<'_>)) {
         self.table.lock().views().for_each(visit);
+    }
+
+    pub(crate) fn is_attached(&self, pointer: HostAddr) -> bool {
+        let table = self.table.lock();
+        let holder = table.containing(pointer, 1).map(|key| &table.entries[key]);
+        holder.is_some_and(|it| it.attached_in(pointer, pointer + 1).next().is_some())
     }
 
     pub(crate) fn is_at_rest(&self) -> bool {

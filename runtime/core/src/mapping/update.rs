@@ -5,6 +5,8 @@
 //! the table as usual, and the last update that uses its memory frees it. Putting the mapping in
 //! transit would do too, but then kernels and other updates on the same array would have to wait.
 
+use std::borrow::Cow;
+
 use simrun_plugin_api::{DeviceAddr, HostAddr, Rows};
 
 use super::entries::{Key, Owner};
@@ -14,7 +16,8 @@ use super::transfer::{Direction, Transfers};
 use crate::devices::Active;
 use crate::stream::Stream;
 use crate::{
-    Cause, Construct, DeviceEvent, Error, ItemKind, MapFlags, MapItem, Result, Section, Selection,
+    Cause, Construct, DeviceEvent, Error, ItemKind, MapFlags, MapItem, MappingView, Result,
+    Section, Selection,
 };
 
 /// A strided section that lies in one mapping, clear of attached pointers.
@@ -48,6 +51,9 @@ pub(crate) fn update(stream: &mut Stream<'_>, construct: &Construct<'_>) -> Resu
     for item in construct.items {
         match item.kind {
             ItemKind::Storage if item.len > 0 => {
+                if table.containing(item.begin, item.len).is_none() {
+                    table.check_bounds(item, item.begin)?;
+                }
                 plan.add_range(device, &mut table, item, item.begin, item.len)?
             }
             ItemKind::Strided(Selection::Known(section)) => {
@@ -85,13 +91,29 @@ pub(crate) fn update(stream: &mut Stream<'_>, construct: &Construct<'_>) -> Resu
 }
 
 impl Table {
+    /// The name of a mapping that holds a whole variable, and not a section.
+    fn variable_name(&self, key: Key) -> Option<Cow<'_, str>> {
+        self.view(key).name.expression().filter(|text| !text.contains(['[', '(']))
+    }
+
+    /// Fails if a section, whose bytes lie in no one mapping, is of an array that is mapped whole.
+    #[cold]
+    fn check_bounds(&self, item: &MapItem<'_>, begin: HostAddr) -> Result<()> {
+        let Some((key, text)) = self.containing(begin, 1).zip(item.name.expression()) else {
+            return Ok(());
+        };
+        let array = text.split_once(['[', '(']).map(|(array, _)| array);
+        if array.is_none() || array != self.variable_name(key).as_deref() {
+            return Ok(());
+        }
+        let MappingView { device, len, .. } = self.view(key);
+        Err(Cause::PastArray { section: item.name.to_string(), device, len }.into())
+    }
+
     /// The one candidate that a correct program can mean, for a section of the array at `base`.
     /// Such a section is either mapped or not, never in part, and does not leave its variable.
     fn choose<'a>(&self, base: HostAddr, candidates: &'a [Section]) -> Option<&'a Section> {
-        let is_variable = |key: &Key| {
-            self.view(*key).name.expression().is_some_and(|text| !text.contains(['[', '(']))
-        };
-        let variable = self.containing(base, 1).filter(is_variable);
+        let variable = self.containing(base, 1).filter(|key| self.variable_name(*key).is_some());
         let is_absent = |begin, end| self.last_overlap(begin, end).is_none();
         let is_all_absent = |section: &Section| {
             is_absent(section.begin(), section.end())
@@ -163,7 +185,11 @@ impl<'a> Plan<'a> {
             return Ok(());
         }
         let is_clear = |key: &Key| table.entries[*key].attached_in(begin, end).next().is_none();
-        match table.containing(begin, end - begin).filter(is_clear) {
+        let whole = table.containing(begin, end - begin);
+        if whole.is_none() {
+            table.check_bounds(item, begin)?;
+        }
+        match whole.filter(is_clear) {
             Some(key) => {
                 self.uses(table, key);
                 self.grids.push(Grid {

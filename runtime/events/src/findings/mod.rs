@@ -5,6 +5,7 @@
 //! and adds it to the [`Report`]. `docs/findings.md` is the manual.
 
 pub mod address;
+mod clauses;
 mod crash;
 mod kind;
 mod raw;
@@ -13,6 +14,7 @@ mod stack;
 mod suppression;
 
 pub use address::{AccessKind, AddressKind};
+pub use clauses::{Coverage, HostPointer, ImplicitScalar, ListItem, MappingHistory, Within};
 pub use crash::report_crash;
 pub use kind::Kind;
 pub use raw::{Frame, KernelRace, Other, RawFinding, Request, SourcePlace, Variable, Verdict};
@@ -29,9 +31,16 @@ pub const UNTESTED_STATUS: i32 = 2;
 pub const REPORT_VARIABLE: &str = "SIMRUN_REPORT";
 /// The variable that names the file of the [`Suppressions`].
 pub const SUPPRESS_VARIABLE: &str = "SIMRUN_SUPPRESS";
+/// The variable that makes a process stop at its first finding.
+pub const STOP_VARIABLE: &str = "SIMRUN_STOP_AT_FINDING";
 /// The variable that turns on the virtual GPU's checks, for a program that was built without them.
 pub const CHECK_VARIABLE: &str = "SIMRUN_CHECK";
 /// The symbol by which an executable or a library turns them on, if its compiler cannot mark its image.
 pub const CHECK_SYMBOL: &std::ffi::CStr = c"simrun_checks_kernels";
 /// What fills new device memory: huge as a float, negative as an integer, and no address.
 pub const POISON: u8 = 0xfb;
+
+/// Whether [`STOP_VARIABLE`] is set.
+pub fn stops_at_first() -> bool {
+    simrun_sys::environment::at_start(STOP_VARIABLE).is_some_and(|value| value == "1")
+}

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use simrun_plugin_api::{Reporter, Urgency};
 
-use super::{Finding, Key, Kind, SourceFrame};
+use super::{Finding, HostPointer, ImplicitScalar, Key, Kind, MappingHistory, SourceFrame};
 
 /// An instruction on a stack.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -48,12 +48,12 @@ pub struct Variable {
     pub mapped_at: Option<SourcePlace>,
 }
 
-/// The other party to a race.
+/// The other party to a mistake.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Other {
     /// What it did.
     pub label: String,
-    /// Its instruction, unless it was a copy.
+    /// Its stack or just its instruction, unless it was a copy or a whole kernel.
     pub stack: Vec<Frame>,
     /// Its stack, if its device knows the source lines itself.
     #[serde(default)]
@@ -86,18 +86,27 @@ pub struct RawFinding {
     pub allocation: Option<Range<usize>>,
     /// What that allocation holds.
     pub variable: Option<Variable>,
-    /// The call that mapped it, if its construct is known in no other way.
+    /// The host's stack when it was mapped.
     pub mapped_by: Vec<Frame>,
     /// Where its data starts on the host, if that is in an executable or a library and no name is known.
     pub host_data: Option<Frame>,
-    /// The construct's items that are, or that hold, a pointer to the address.
-    pub pointer_holders: Vec<String>,
-    /// The other party, in a race.
+    /// The pointers that may have led the kernel to that host address, the likeliest first.
+    pub host_pointers: Vec<HostPointer>,
+    /// What has happened to the mapping whose stale or undefined bytes were read.
+    pub history: Option<MappingHistory>,
+    /// The scalars of which `construct` has got a copy without any clause. With these it is only a
+    /// suspicion, and the source must show that the kernel leaves a result in one.
+    pub implicit_scalars: Vec<ImplicitScalar>,
+    /// The other party to a race, or whoever changed the other copy of stale data.
     pub other: Option<Other>,
+    /// Any text that is the same for all findings with one cause, of which only the first is shown.
+    pub cause: Option<String>,
     /// Further facts.
     pub notes: Vec<String>,
     /// The likely fix, where the usual one for the kind would not do.
     pub help: Option<String>,
+    /// Whether a list item reaches outside its object on the host, and no access has gone wrong.
+    pub is_item_too_long: bool,
     /// Whether it was seen only by the damage that it left, which the checker may have foreseen.
     pub is_damaged_canary: bool,
     /// Whether the operation in which it was seen fails because of it. The finding then stands for that
@@ -105,7 +114,9 @@ pub struct RawFinding {
     pub fails_operation: bool,
     /// The symbol of the kernel that `construct` launched.
     pub launched: Option<String>,
-    /// Whether it is a read of undefined bytes that could be the padding of a struct.
+    /// For a load by an instrumented instruction, the offsets from it of the defined bytes nearby.
+    pub defined_nearby: Option<Vec<isize>>,
+    /// Whether such a read lies where the padding of a struct could.
     pub may_be_padding: bool,
     /// What is known of a race between two threads of one kernel.
     pub kernel_race: Option<KernelRace>,
@@ -167,6 +178,8 @@ pub struct Request {
     pub raw: RawFinding,
     /// The keys of the findings that this process has shown. None of them is shown again.
     pub shown: Vec<Key>,
+    /// Whether one of those has the same [`RawFinding::cause`].
+    pub has_known_cause: bool,
     /// The file of the user's suppressions, if there is one.
     pub suppressions: Option<OsString>,
 }
@@ -176,10 +189,10 @@ pub struct Request {
 pub enum Verdict {
     /// It is a finding that has been shown now.
     New(Box<Finding>),
-    /// It is a finding that was shown before.
+    /// It has the cause of a finding that was shown before.
     Repeat(Box<Finding>),
-    /// The user has said that it is deliberate.
-    Suppressed,
+    /// The user has said that it is deliberate. It concerns this variable.
+    Suppressed(Option<Variable>),
     /// It is no mistake.
     Harmless,
 }

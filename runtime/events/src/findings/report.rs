@@ -61,7 +61,10 @@ pub struct Finding {
     pub construct: Option<SourcePlace>,
     /// The data that the mistake concerns.
     pub variable: Option<Variable>,
-    /// In a race, the place of the other access.
+    /// The stack when it was mapped, if that was in a function which has since returned.
+    #[serde(default)]
+    pub mapping_stack: Vec<SourceFrame>,
+    /// The place of a race's other access, or of the change that has made data stale.
     pub other: Option<SourcePlace>,
     /// Whether it is a race between two threads of one kernel.
     #[serde(default, rename = "within_kernel")]
@@ -142,18 +145,27 @@ impl Finding {
                 }),
             );
         }
+        // Whichever kernel or statement has made the data stale, the same update is missing.
+        let other = other.as_ref().filter(|_| *kind == Kind::Race);
         let place = match variable.as_ref().and_then(|it| it.name.as_ref()) {
             Some(_) if self.is_within_kernel => format!("{kind} {:?}", (kernel, construct)),
             _ => format!("{kind} {:?}", (file, line, kernel, construct, other, frames)),
         };
-        let variable = variable.as_ref().map(|it| (&it.name, &it.mapped_at));
-        Key { place, variable: format!("{variable:?}") }
+        let mapped_by: Vec<_> = self.mapping_stack.iter().map(|it| (&it.file, it.line)).collect();
+        let variable = variable.as_ref().map(|it| (&it.name, &it.mapped_at, mapped_by));
+        Key {
+            line: file.clone().zip(*line).filter(|_| !self.is_within_kernel),
+            place,
+            variable: format!("{variable:?}"),
+        }
     }
 }
 
 /// What tells a finding from every other. See [`Finding::key`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key {
+    /// Its file and line, unless it is a race inside a kernel.
+    pub line: Option<(String, u32)>,
     /// Its kind, its stack and its construct.
     pub place: String,
     /// Its variable.

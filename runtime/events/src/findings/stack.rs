@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use super::Frame;
 
-const DEPTH: usize = 32;
+/// The runtime's own frames take up to half of these.
+const DEPTH: usize = 64;
 const NAME_BYTES: usize = 8192;
 
 #[derive(Clone, Copy)]
@@ -70,11 +71,15 @@ impl Stack {
     pub fn push(&mut self, instruction: usize) {
         let object = simrun_sys::loaded::containing(instruction).filter(|_| self.depth < DEPTH);
         let Some((base, name)) = object.map(|it| (it.base, it.name.to_bytes())) else { return };
+        let known = self.entries[..self.depth].iter().find(|it| it.base == base).map(|it| it.name);
         let start = self.names_len;
-        let Some(room) = self.names.get_mut(start..start + name.len()) else { return };
-        room.copy_from_slice(name);
-        self.names_len += name.len();
-        self.entries[self.depth] = Entry { instruction, base, name: [start, self.names_len] };
+        if known.is_none() {
+            let Some(room) = self.names.get_mut(start..start + name.len()) else { return };
+            room.copy_from_slice(name);
+            self.names_len += name.len();
+        }
+        self.entries[self.depth] =
+            Entry { instruction, base, name: known.unwrap_or([start, self.names_len]) };
         self.depth += 1;
     }
 

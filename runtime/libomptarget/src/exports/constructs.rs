@@ -54,6 +54,9 @@ unsafe fn run(
     }
     let construct = findings::RunningConstruct { device, site, items: &items, region };
     let cause = findings::report_pending(Some(&construct), outcome.as_ref().err());
+    if matches!(outcome, Ok(Ran::OnDevice)) {
+        findings::check_scalars(&construct);
+    }
     outcome.unwrap_or_else(|error| stop_for(&error, cause, &error))
 }
 

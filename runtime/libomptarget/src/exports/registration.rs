@@ -34,6 +34,7 @@ extern "C" fn __tgt_unregister_lib(descriptor: *const Descriptor) {
     }
     guarded(|| {
         runtime().unregister(HostAddr::from_ptr(descriptor));
+        crate::findings::report_pending(None, None);
         ompt::library_unregistered();
     });
 }

@@ -1,14 +1,15 @@
 //! Passes the core's events to the checker, in a program that was built with `--check`.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use simrun_core::Detail;
 use simrun_events::Event;
 use simrun_events::checker::{CHECKER_SYMBOL, Checker, Runtime};
+use simrun_events::findings::CHECK_VARIABLE;
 use simrun_plugin_api::{DeviceAddr, HostAddr};
 
 use crate::instance::runtime;
-use crate::report;
+use crate::{environment, report};
 
 static CHECKER: OnceLock<&Checker> = OnceLock::new();
 static RUNTIME: Runtime = Runtime { reporter: super::REPORTER, view };
@@ -21,6 +22,14 @@ pub(crate) fn connect() {
     let checker = checker.check_version().unwrap_or_else(|cause| report::stop_untested(cause));
     CHECKER.get_or_init(|| checker);
     runtime().listen(Detail::Events);
+}
+
+/// Whether the program was built with `--check`, or is run with it.
+#[inline]
+pub(super) fn is_checked_run() -> bool {
+    static IS_ASKED_FOR: LazyLock<bool> =
+        LazyLock::new(|| environment::switch(CHECK_VARIABLE, false));
+    CHECKER.get().is_some() || *IS_ASKED_FOR
 }
 
 pub(crate) fn event(event: &Event<'_>) {

@@ -1,15 +1,11 @@
 //! What the mapping table and the running construct can add to a raw finding.
 
-use simrun_core::{ItemKind, MapItem, MappingView, Site, VariableName};
-use simrun_events::findings::{Kind, RawFinding, SourcePlace, Variable};
+use simrun_core::{ItemKind, MapFlags, MapItem, MappingView, Site, VariableName};
+use simrun_events::findings::{ImplicitScalar, Kind, RawFinding, SourcePlace, Variable};
 use simrun_plugin_api::HostAddr;
 
+use super::pointers;
 use crate::instance::{self, runtime};
-
-/// How far past a pointer an access may lie for that pointer to be the one that was followed.
-const REACH: usize = 1 << 30;
-/// How much of an item is searched for pointers.
-const SEARCHED_BYTES: usize = 1 << 20;
 
 /// A construct that has just run.
 pub(crate) struct RunningConstruct<'a> {
@@ -67,37 +63,26 @@ pub(super) fn name_variable(raw: &mut RawFinding, construct: Option<&RunningCons
 }
 
 impl RunningConstruct<'_> {
+    pub(super) fn implicit_scalars(&self) -> Vec<ImplicitScalar> {
+        let is_copy = |item: &&MapItem<'_>| {
+            matches!(item.kind, ItemKind::Literal | ItemKind::Private)
+                && item.flags.contains(MapFlags::IMPLICIT)
+        };
+        let scalar = |item: &MapItem<'_>| {
+            Some(ImplicitScalar {
+                name: name_of(item.name)?,
+                declared_at: item.name.declaration_line(),
+            })
+        };
+        self.items.iter().filter(is_copy).filter_map(scalar).collect()
+    }
+
     pub(super) fn describe(&self, raw: &mut RawFinding) {
         raw.device = raw.device.or(self.device.try_into().ok());
         raw.construct = raw.construct.take().or_else(|| place_of(self.site));
         raw.launched = self.region.and_then(|region| runtime().kernel_name(region));
         if let (Kind::HostPointerOnDevice, Some(address)) = (raw.kind, raw.address) {
-            raw.pointer_holders.extend(self.holder_of(address));
+            raw.host_pointers = pointers::leading_to(address, self.device, self.items);
         }
     }
-
-    /// The item that is, or that holds, the nearest pointer below a host address.
-    fn holder_of(&self, address: usize) -> Option<String> {
-        let mut mapped = Vec::new();
-        runtime().visit_mappings(self.device, |it| mapped.push(it.host.0..it.host.0 + it.len));
-        let distance = |item: &MapItem<'_>| {
-            let mapping = mapped.iter().find(|range| range.contains(&item.begin.0));
-            let words = match (item.len, mapping) {
-                (0, None) => vec![item.base.0],
-                _ if item.kind == ItemKind::Literal => vec![item.base.0],
-                (0, Some(range)) => read_words(range.start, range.len()),
-                (len, _) => read_words(item.begin.0, len),
-            };
-            words.into_iter().map(|word| address.wrapping_sub(word)).min().filter(|it| *it < REACH)
-        };
-        let distances = self.items.iter().filter_map(|item| Some((distance(item)?, item.name)));
-        name_of(distances.min_by_key(|(distance, _)| *distance)?.1)
-    }
-}
-
-/// The words of host memory that the program may since have freed.
-fn read_words(start: usize, len: usize) -> Vec<usize> {
-    let mut bytes = vec![0; len.min(SEARCHED_BYTES)];
-    _ = simrun_sys::process::read_memory(start, &mut bytes);
-    bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes).collect()
 }

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
 use simrun_events::findings::{
-    Frame, Key, Kind, RawFinding, Request, SourceFrame, SourcePlace, Verdict,
+    Frame, Key, Kind, RawFinding, Request, SourceFrame, SourcePlace, Variable, Verdict,
+    stops_at_first,
 };
 use simrun_events::tally::{self, Count};
 use simrun_sys::lock;
@@ -31,14 +32,17 @@ struct Origin {
 impl Origin {
     fn of(raw: &RawFinding) -> Self {
         let RawFinding { kind, stack, callers, construct, variable, other, .. } = raw;
+        let other = other.as_ref().filter(|_| *kind == Kind::Race);
         let frames = stack.iter().chain(callers).chain(other.iter().flat_map(|it| &it.stack));
+        // An allocator maps all its data under one name, so only the callers tell two objects apart.
+        let frames = frames.chain(&raw.mapped_by);
         let source_frames =
             raw.source_stack.iter().chain(other.iter().flat_map(|it| &it.source_stack));
         Self {
             kind: *kind,
             frames: frames.map(|Frame { object, offset, .. }| (object.clone(), *offset)).collect(),
             source_frames: source_frames.cloned().collect(),
-            constructs: [construct.clone(), other.as_ref().and_then(|it| it.construct.clone())],
+            constructs: [construct.clone(), other.and_then(|it| it.construct.clone())],
             variable: variable.clone().map(|it| (it.name, it.mapped_at)),
         }
     }
@@ -50,6 +54,10 @@ struct Seen {
     origins: HashMap<Origin, bool>,
     /// The keys of the findings that have been printed.
     shown: Vec<Key>,
+    /// Their causes, where those are known.
+    causes: BTreeSet<String>,
+    /// The constructs whose kernels have had a race between their threads.
+    racy: Vec<SourcePlace>,
     /// The starts of the allocations that the checker has caught a kernel writing outside of. The damage
     /// to their canaries is the same mistake.
     overrun: BTreeSet<usize>,
@@ -86,16 +94,58 @@ pub(crate) fn report(mut raw: RawFinding) -> bool {
             seen.overrun.insert(allocation.start);
         }
     }
+    let racy =
+        raw.construct.clone().filter(|it| raw.kernel_race.is_some() && !seen.racy.contains(it));
+    seen.racy.extend(racy);
     let origin = Origin::of(&raw);
     let is_finding = match seen.origins.get(&origin) {
         Some(is_finding) => *is_finding,
-        None => explain(raw, &mut seen.shown),
+        None => explain(raw, &mut seen),
     };
     seen.origins.insert(origin, is_finding);
+    drop(seen);
     if is_finding {
-        ending::mark_faulty();
+        after_finding();
     }
     is_finding
+}
+
+/// Reports the results that a construct leaves in its `implicit_scalars`, if its source shows any.
+pub(super) fn suspect(mut raw: RawFinding) {
+    raw.callers.iter_mut().for_each(locate);
+    let mut seen = lock(&SEEN);
+    // The fix for the race names the scalar in a clause.
+    if raw.construct.as_ref().is_none_or(|it| seen.racy.contains(it)) {
+        return;
+    }
+    let mut is_finding = false;
+    while !raw.implicit_scalars.is_empty() {
+        let (found, judged) = match run(raw.clone(), &seen) {
+            Ok(Verdict::Harmless) => break,
+            Ok(verdict) => record(verdict, None, &mut seen),
+            Err(cause) => {
+                crate::report::warn(format_args!(
+                    "scalars are not checked: {TOOL} failed: {cause}"
+                ));
+                break;
+            }
+        };
+        is_finding |= found;
+        let name = judged.and_then(|variable| variable.name);
+        raw.implicit_scalars.retain(|it| name.as_ref().is_some_and(|name| *name != it.name));
+    }
+    drop(seen);
+    if is_finding {
+        after_finding();
+    }
+}
+
+fn after_finding() {
+    ending::mark_faulty();
+    if stops_at_first() {
+        simrun_sys::signal::break_in_debugger();
+        crate::report::end_after_crash();
+    }
 }
 
 /// Gives a frame the path of a file that another process can read.
@@ -113,22 +163,15 @@ fn locate(frame: &mut Frame) {
     }
 }
 
-fn explain(raw: RawFinding, shown: &mut Vec<Key>) -> bool {
-    let summary = format!("[{}] {}", raw.kind, raw.message);
+fn explain(raw: RawFinding, seen: &mut Seen) -> bool {
+    let (summary, cause) = (format!("[{}] {}", raw.kind, raw.message), raw.cause.clone());
     simrun_sys::stdio::try_flush_output();
     // It is counted before it is printed, since whoever reads it may kill this process at once.
     tally::count(Count::Findings);
-    match run(&Request { raw, shown: shown.clone(), suppressions: ending::suppressions() }) {
-        Ok(Verdict::New(finding)) => {
-            shown.push(finding.key());
-            ending::add_to_report(|report| report.add(*finding));
-        }
-        Ok(Verdict::Repeat(finding)) => ending::add_to_report(|report| report.add_repeat(*finding)),
-        Ok(verdict @ (Verdict::Suppressed | Verdict::Harmless)) => {
+    match run(raw, seen).map(|verdict| record(verdict, cause, seen).0) {
+        Ok(true) => {}
+        Ok(false) => {
             tally::uncount(Count::Findings);
-            if matches!(verdict, Verdict::Suppressed) {
-                tally::count(Count::Suppressed);
-            }
             return false;
         }
         Err(cause) => {
@@ -139,7 +182,34 @@ fn explain(raw: RawFinding, shown: &mut Vec<Key>) -> bool {
     true
 }
 
-fn run(request: &Request) -> io::Result<Verdict> {
+/// Acts on a verdict. Returns whether it is a finding, and the variable that it was about.
+fn record(verdict: Verdict, cause: Option<String>, seen: &mut Seen) -> (bool, Option<Variable>) {
+    match verdict {
+        Verdict::New(finding) => {
+            let variable = finding.variable.clone();
+            seen.shown.push(finding.key());
+            seen.causes.extend(cause);
+            ending::add_to_report(|report| report.add(*finding));
+            (true, variable)
+        }
+        Verdict::Repeat(finding) => {
+            let variable = finding.variable.clone();
+            seen.causes.extend(cause);
+            ending::add_to_report(|report| report.add_repeat(*finding));
+            (true, variable)
+        }
+        Verdict::Suppressed(variable) => {
+            tally::count(Count::Suppressed);
+            (false, variable)
+        }
+        Verdict::Harmless => (false, None),
+    }
+}
+
+fn run(raw: RawFinding, seen: &Seen) -> io::Result<Verdict> {
+    let has_known_cause = raw.cause.as_ref().is_some_and(|cause| seen.causes.contains(cause));
+    let (shown, suppressions) = (seen.shown.clone(), ending::suppressions());
+    let request = &Request { raw, shown, has_known_cause, suppressions };
     let mut tool = Command::new(plugins::folder().join(TOOL))
         .env_clear()
         .envs(simrun_sys::environment::for_helper_process())

@@ -7,7 +7,9 @@ pub(crate) mod checker;
 mod context;
 mod ending;
 mod explain;
+mod pointers;
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -17,7 +19,7 @@ pub(crate) use ending::{count_kernel, exit_at_once, remember_files, uncount_kern
 use simrun_core::{Cause, Error};
 use simrun_events::findings::{Kind, RawFinding, Stack};
 use simrun_plugin_api::abi::Receiver;
-use simrun_plugin_api::{ErrorKind, Reporter, Urgency};
+use simrun_plugin_api::{ErrorKind, HostAddr, Reporter, Urgency};
 use simrun_sys::lock;
 
 use crate::report;
@@ -137,10 +139,7 @@ pub(crate) fn report_pending(
 #[cold]
 fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error>) -> Explanation {
     let _reporting = lock(&REPORTING);
-    if let Some(cause @ Cause::InvalidFree(address)) = error.map(Error::cause) {
-        let raw = RawFinding::new(Kind::InvalidFree, cause.to_string());
-        note(RawFinding { address: Some(address.0), fails_operation: true, ..raw });
-    }
+    error.and_then(|error| finding_for(error.cause())).into_iter().for_each(note);
     let mut waiting = lock(&WAITING);
     let mut ours: Vec<_> = waiting.extract_if(.., |(thread, _)| *thread == this_thread()).collect();
     ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
@@ -148,6 +147,16 @@ fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error
     // The checker says more of a mistake than the crash or the damage that it leads to.
     ours.sort_by_key(|(_, raw)| {
         (raw.is_damaged_canary, raw.fails_operation, raw.variable.is_none())
+    });
+    // The virtual GPU finds undefined reads by itself too, but knows nothing of their mappings.
+    let followed = ours.iter().filter(|(_, raw)| raw.history.is_some());
+    let followed: Vec<_> =
+        followed.map(|(_, raw)| (raw.kind, raw.source_stack.first().cloned())).collect();
+    ours.retain(|(_, raw)| {
+        let is_followed = || {
+            followed.iter().any(|it| (it.0, it.1.as_ref()) == (raw.kind, raw.source_stack.first()))
+        };
+        raw.history.is_some() || raw.kind != Kind::UninitializedRead || !is_followed()
     });
     let mut cause = Explanation::None;
     for (_, mut raw) in ours {
@@ -166,4 +175,32 @@ fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error
         }
     }
     cause
+}
+
+/// The finding for an error of the core's that is a mistake of the program's with its memory.
+fn finding_for(cause: &Cause) -> Option<RawFinding> {
+    let new =
+        |kind| RawFinding { fails_operation: true, ..RawFinding::new(kind, cause.to_string()) };
+    match *cause {
+        Cause::InvalidFree(address) => {
+            Some(RawFinding { address: Some(address.0), ..new(Kind::InvalidFree) })
+        }
+        Cause::PastArray { device, len, .. } => {
+            let allocation = Some(device.0..device.0 + len);
+            Some(RawFinding { allocation, is_item_too_long: true, ..new(Kind::OutOfBounds) })
+        }
+        _ => None,
+    }
+}
+
+/// In a checked run, has the source of a target region searched for a result that it leaves in a scalar
+/// which it got by value. That is done once for each region.
+#[inline]
+pub(crate) fn check_scalars(construct: &RunningConstruct<'_>) {
+    static CHECKED: Mutex<BTreeSet<HostAddr>> = Mutex::new(BTreeSet::new());
+    if checker::is_checked_run() && construct.region.is_some_and(|it| lock(&CHECKED).insert(it)) {
+        let mut raw = RawFinding { callers: Stack::of_caller(), ..RawFinding::default() };
+        construct.describe(&mut raw);
+        explain::suspect(RawFinding { implicit_scalars: construct.implicit_scalars(), ..raw });
+    }
 }

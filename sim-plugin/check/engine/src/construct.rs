@@ -1,14 +1,14 @@
 //! A construct while it runs, and the accesses that will make up its segment.
 
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use simrun_events::Directive;
-use simrun_events::findings::SourcePlace;
 use simrun_sys::lock;
 
 use crate::allocations::DeviceMemory;
+use crate::clauses::Clauses;
 use crate::device::SharedMemory;
 use crate::history::{Accesses, Actor, Role};
 use crate::mapping::Mapping;
@@ -17,8 +17,7 @@ use crate::table::Table;
 
 pub struct Construct {
     pub device: u32,
-    pub directive: Directive,
-    pub site: Option<SourcePlace>,
+    pub clauses: Arc<Clauses>,
     /// Whether anything may run concurrently with it, so that its accesses are recorded.
     pub is_recorded: bool,
     /// The memory in which its kernel is recording accesses just now.
@@ -31,19 +30,22 @@ pub struct Construct {
 }
 
 impl Construct {
-    pub fn new(
-        device: u32,
-        directive: Directive,
-        site: Option<SourcePlace>,
-        is_recorded: bool,
-    ) -> Self {
+    pub fn new(device: u32, clauses: Clauses, is_recorded: bool) -> Self {
         let (recording_in, copied, outermost, accesses) = Default::default();
-        Self { device, directive, site, is_recorded, recording_in, copied, outermost, accesses }
+        Self {
+            device,
+            clauses: clauses.into(),
+            is_recorded,
+            recording_in,
+            copied,
+            outermost,
+            accesses,
+        }
     }
 
     /// Notes that this construct has taken or released a reference to a mapping.
     pub fn count(&mut self, mapping: &Mapping) {
-        let is_outermost = match self.directive {
+        let is_outermost = match self.clauses.directive {
             Directive::EnterData => mapping.holders.fetch_add(1, Relaxed) == 0,
             Directive::ExitData => {
                 mapping.holders.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)) == Ok(1)
@@ -89,7 +91,7 @@ impl Construct {
         // Whether a data construct really copies depends on the kernels that hold the data just then,
         // so the outermost one counts as copying whatever it did in this run.
         let role = if is_nowait { Role::Copy } else { Role::RegionEnd };
-        let is_entry = self.directive == Directive::EnterData;
+        let is_entry = self.clauses.directive == Directive::EnterData;
         self.outermost.sort_unstable_by_key(|bytes| bytes.start);
         for bytes in self.copied.iter().filter(|_| is_nowait || !is_entry) {
             let after = self.outermost.partition_point(|mapping| mapping.start <= bytes.start);
@@ -104,7 +106,11 @@ impl Construct {
                 });
             }
         }
-        (Actor::Construct { device: self.device, site: self.site, is_nowait }, self.accesses)
+        (self.actor(is_nowait), self.accesses)
+    }
+
+    pub fn actor(&self, is_nowait: bool) -> Actor {
+        Actor::Construct { device: self.device, site: self.clauses.site.clone(), is_nowait }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
@@ -15,7 +15,9 @@ use simrun_sys::{PAGE, lock, unpoisoned};
 use crate::platform::{Access, FindingKey, Platform, Reported};
 use crate::runs::{Recorder, Run};
 use crate::shadow::state::{self, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
-use crate::shadow::{AddressSpace, Piece, ShadowMemory, SpaceId, Storage};
+use crate::shadow::{
+    AddressSpace, Nearby, Piece, ShadowMemory, SpaceId, Storage, WORD, authors_at,
+};
 
 /// What kernels leave for the program. Zeros are an empty log.
 #[repr(C)]
@@ -24,6 +26,8 @@ struct KernelLog {
     is_recording: AtomicBool,
     /// The number of kernels that have been launched.
     launches: AtomicUsize,
+    /// The author that stands for the latest of them.
+    author: AtomicU8,
     /// No slot beyond this many has ever been used.
     slots_used: AtomicUsize,
     recorders_used: AtomicUsize,
@@ -57,6 +61,9 @@ struct Details {
     len: usize,
     is_write: usize,
     caller: usize,
+    /// The author of a stale byte, which later stores of the kernel may replace.
+    author: usize,
+    defined_nearby: Nearby,
 }
 
 /// A kernel's mistake, as the program receives it.
@@ -66,6 +73,8 @@ pub struct Violation {
     pub address: usize,
     pub len: usize,
     pub is_write: bool,
+    pub author: u8,
+    pub defined_nearby: Nearby,
     pub stack: Vec<Frame>,
 }
 
@@ -147,7 +156,12 @@ impl<P: Platform> DeviceChecker<P> {
         if states & word([watched; N]) == word([LIVE; N]) {
             if is_write && states != word([WRITTEN; N]) {
                 // SAFETY: all these states are live, so they lie in the granule.
-                unsafe { state.write([WRITTEN; N]) };
+                unsafe {
+                    state.write([WRITTEN; N]);
+                    // Leaving out the last word of an unaligned access makes the length a constant.
+                    let authors = authors_at(state.cast(), address, N);
+                    authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
+                }
             }
             if log.is_recording.load(Relaxed) {
                 self.record(address, N, is_write, caller);
@@ -205,7 +219,7 @@ impl<P: Platform> DeviceChecker<P> {
     /// Returns whether all its bytes are live.
     fn inspect(&self, access: Access, checks_bounds: bool) -> bool {
         let mut live = 0;
-        for Piece { address, states, is_heap } in self.space.pieces(access.bytes()) {
+        for Piece { address, states, authors, is_heap } in self.space.pieces(access.bytes()) {
             // Outside the heaps, only `declare target` variables have states.
             if !is_heap && states[0] & LIVE == 0 {
                 continue;
@@ -218,7 +232,10 @@ impl<P: Platform> DeviceChecker<P> {
             let states = &mut states[..inside];
             live += inside;
             if access.is_write {
-                states.fill(WRITTEN);
+                if states.iter().any(|state| *state != WRITTEN) {
+                    states.fill(WRITTEN);
+                    authors.fill(self.log().author.load(Relaxed));
+                }
             } else if let Some(stale) =
                 states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
             {
@@ -261,10 +278,26 @@ impl<P: Platform> DeviceChecker<P> {
         let (slot, space, is_write) = (&log.slots[index], self.space.id, access.is_write.into());
         // SAFETY: this thread has made the slot busy.
         let (details, stack) = unsafe { (&mut *slot.details.get(), &mut *slot.stack.get()) };
-        *details = Details { kind: kind as usize, space, address, len, is_write, caller };
+        let author =
+            self.space.pieces(address..address + 1).next().map_or(0, |it| it.authors[0]).into();
+        let mut defined_nearby = Nearby::default();
+        for piece in self.space.pieces(Nearby::around(access.address)) {
+            defined_nearby.add(piece.address.wrapping_sub(access.address), piece.states, UNDEFINED);
+        }
+        *details = Details {
+            kind: kind as usize,
+            space,
+            address,
+            len,
+            is_write,
+            caller,
+            author,
+            defined_nearby,
+        };
         stack.clear();
         self.platform.unwind(stack);
         slot.stage.store(READY, Release);
+        self.platform.kernel_erred();
     }
 
     /// Records an access for race detection.
@@ -349,8 +382,10 @@ impl Kernels {
             && self.collecting.try_lock().is_ok()
     }
 
-    pub fn count_launch(&self, shared: &SharedMemory) {
-        shared.log().launches.fetch_add(1, Relaxed);
+    /// Notes that a kernel starts, whose writes are to have this author.
+    pub fn note_launch(&self, shared: &SharedMemory, launches: usize, author: u8) {
+        shared.log().launches.store(launches, Relaxed);
+        shared.log().author.store(author, Relaxed);
     }
 
     /// Waits until no other recorded kernel runs, and starts to record. The running kernel may be
@@ -396,14 +431,24 @@ impl Kernels {
             let (details, stack) = unsafe { (*slot.details.get(), &*slot.stack.get()) };
             let stack = (details.space == space).then(|| stack.frames());
             slot.stage.store(if stack.is_some() { FREE } else { READY }, Release);
-            let (Details { kind, address, len, is_write, caller, .. }, mut stack) =
-                (details, stack?);
+            let (
+                Details { kind, address, len, is_write, caller, author, defined_nearby, .. },
+                mut stack,
+            ) = (details, stack?);
             // A platform that cannot unwind still knows the instruction.
             if stack.is_empty() {
                 stack.push(Frame::in_some_image(caller.wrapping_sub(1)));
             }
             let kind = Kind::NAMES.get(kind)?.parse().ok()?;
-            Some(Violation { kind, address, len, is_write: is_write != 0, stack })
+            Some(Violation {
+                kind,
+                address,
+                len,
+                is_write: is_write != 0,
+                author: author as u8,
+                defined_nearby,
+                stack,
+            })
         };
         let log = shared.log();
         let used = log.slots_used.load(Relaxed);

@@ -14,6 +14,7 @@ use simrun_plugin_api::{Rows, Urgency};
 use simrun_sys::lock;
 
 use crate::allocations::{DeviceMemory, Globals, HostHeap};
+use crate::authors::KernelAuthors;
 use crate::construct::{Construct, End};
 use crate::device::{DeviceChecker, Kernels, SharedMemory};
 use crate::history::Race;
@@ -70,6 +71,7 @@ pub struct Engine<P> {
     pub(crate) heap: HostHeap,
     pub(crate) globals: Globals,
     pub(crate) kernels: Kernels,
+    pub(crate) kernel_authors: KernelAuthors,
     pub(crate) reported: Reported,
     /// The devices whose whole history the engine has seen. One that was numbered before a library
     /// brought the checker along has allocations that the engine knows nothing of.
@@ -113,6 +115,7 @@ impl<P: Program> Engine<P> {
             heap: HostHeap::new(),
             globals: Globals::new(),
             kernels: Kernels::new(),
+            kernel_authors: KernelAuthors::new(),
             reported: Reported::new(),
             is_followed: [const { AtomicBool::new(false) }; _],
         }
@@ -125,6 +128,7 @@ impl<P: Program> Engine<P> {
             && self.memory.try_lock().map(|mut memory| *memory = DeviceMemory::new()).is_ok()
             && self.order.reset_after_fork()
             && self.kernels.reset_after_fork()
+            && self.kernel_authors.is_at_rest()
             && self.heap.is_at_rest()
             && self.globals.is_at_rest()
             && self.reported.is_at_rest()

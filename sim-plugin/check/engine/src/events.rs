@@ -9,10 +9,11 @@ use simrun_events::{Clause, DeviceEvent, Directive, Event, Item, Work};
 use simrun_plugin_api::{DeviceAddr, MemoryKind, Route, Rows, Urgency};
 use simrun_sys::lock;
 
+use crate::clauses::Clauses;
 use crate::construct::{Construct, End};
 use crate::device::undefined_offsets;
 use crate::engine::{Engine, Program, Thread};
-use crate::history::Role;
+use crate::history::{Accesses, Role};
 use crate::mapping::{DeviceCopy, Mapping};
 use crate::order::ThreadOrder;
 use crate::runs::Run;
@@ -58,7 +59,11 @@ impl<P: Program> Engine<P> {
             (Numbered(_), _) => is_followed.into_iter().for_each(|it| it.store(true, Relaxed)),
             (Began(directive, site, items), _) => {
                 let site = site.place().map(|(file, line)| SourcePlace { file: file.into(), line });
-                let construct = construct.insert(self.begin(order, device, directive, site));
+                let mut clauses = Clauses::new(directive, site, &items);
+                if directive == Directive::EnterData {
+                    clauses.callers = self.stack();
+                }
+                let construct = construct.insert(self.begin(order, device, clauses));
                 items.iter().filter(|it| it.len > 0).for_each(|it| self.add_item(construct, it));
             }
             (Starting(Work::Kernel(..)), Some(construct)) => self.launch(order, construct),
@@ -86,14 +91,25 @@ impl<P: Program> Engine<P> {
                 construct,
             ) => {
                 let Some(view) = view(address, len) else { return };
-                let mapped_at = construct.as_ref().and_then(|construct| construct.site.clone());
+                let made_by = construct.as_ref().map(|construct| Arc::clone(&construct.clauses));
+                let mapped_at = made_by.as_ref().and_then(|clauses| clauses.site.clone());
                 let variable =
                     Variable { name: name.expression().map(Into::into), bytes: len, mapped_at };
-                self.map(device, host.0..host.0 + len, (address.0, view), variable);
+                self.map(device, host.0..host.0 + len, (address.0, view), variable, made_by);
                 construct.into_iter().for_each(|construct| count(construct, address));
             }
             (Counted(mapping), Some(construct)) => count(construct, mapping.device),
-            (Unmapped(mapping), _) => self.unmap(device, mapping.device.0),
+            (Unmapped(mapping), construct) => {
+                self.unmap(device, mapping.device.0, construct.map(|it| Arc::clone(&it.clauses)));
+            }
+            (
+                Starting(Work::Copy(
+                    Route::ToDevice { to: at, .. } | Route::FromDevice { from: at, .. },
+                    rows,
+                    _,
+                )),
+                Some(construct),
+            ) => self.check_host_is_there(order, construct, at.0, rows.width),
             (Starting(Work::Exchange { destination, .. }), _) => *peer = destination,
             (Finished(Work::Copy(route, rows, _)), _) => {
                 let (from, to) = match route {
@@ -111,20 +127,14 @@ impl<P: Program> Engine<P> {
         }
     }
 
-    pub(crate) fn begin(
-        &self,
-        thread: &ThreadOrder,
-        device: u32,
-        directive: Directive,
-        site: Option<SourcePlace>,
-    ) -> Construct {
+    pub(crate) fn begin(&self, thread: &ThreadOrder, device: u32, clauses: Clauses) -> Construct {
         let is_recorded = self.is_recording() && self.program.tells_of_synchronisation();
         // This task's nowait constructs get time to end before data is unmapped. Otherwise a missing
         // wait would show as some other mistake, or not at all.
-        if is_recorded && directive == Directive::ExitData {
+        if is_recorded && clauses.directive == Directive::ExitData {
             self.program.wait_while(|| self.order.has_runnable_nowait_children(thread));
         }
-        Construct::new(device, directive, site, is_recorded)
+        Construct::new(device, clauses, is_recorded)
     }
 
     /// Checks a list item against its object on the host's heap, and notes whether it is to be copied.
@@ -133,11 +143,11 @@ impl<P: Program> Engine<P> {
             Clause::To => (true, false),
             Clause::From => (false, true),
             Clause::ToFrom => (true, true),
-            Clause::Alloc | Clause::Delete => (false, false),
+            Clause::Alloc | Clause::Delete | Clause::Strided => (false, false),
             _ => return,
         };
         let bytes = item.begin.0..item.begin.0 + item.len;
-        let is_exit = construct.directive == Directive::ExitData;
+        let is_exit = construct.clauses.directive == Directive::ExitData;
         let overlaps = |object: &Range<usize>| object.start < bytes.end && bytes.start < object.end;
         let object = self.heap.containing(item.base.0).filter(overlaps);
         let object = object.or_else(|| self.heap.containing(bytes.start));
@@ -159,7 +169,8 @@ impl<P: Program> Engine<P> {
         self.mappings.prepare_for_kernel(&self.program, construct.device, thread.nowait);
         self.order.note_launch(thread);
         let Some(shared) = lock(&self.memory).shared.clone() else { return };
-        self.kernels.count_launch(&shared);
+        let author = self.kernel_authors.launch(construct.clauses.site.as_ref());
+        self.kernels.note_launch(&shared, self.kernel_authors.launches(), author);
         if construct.is_recorded {
             if !self.kernels.start_recording(&shared, P::KERNEL_TIMEOUT) {
                 self.program.kernels_overlapped();
@@ -179,8 +190,13 @@ impl<P: Program> Engine<P> {
         let Some((shared, space)) = memory.shared.clone().zip(memory.space(device)) else { return };
         drop(memory);
         for violation in self.kernels.take_violations(&shared, space.id) {
-            let finding =
-                messages::in_kernel(&self.mappings.read(), &lock(&self.memory), device, violation);
+            let finding = messages::in_kernel(
+                &self.mappings.read(),
+                &lock(&self.memory),
+                construct,
+                violation,
+                self.kernel_authors.launches(),
+            );
             self.program.report(finding, Urgency::OnReturn);
         }
     }
@@ -197,8 +213,48 @@ impl<P: Program> Engine<P> {
 
     pub(crate) fn end(&self, thread: &mut ThreadOrder, construct: Construct) {
         if construct.is_recorded {
+            let has_mapper = construct.clauses.has(Clause::Mapper);
             let (actor, accesses) = construct.into_segment(thread.nowait.is_some());
-            self.report_races(self.order.add_construct(thread, actor, accesses));
+            let on_host =
+                accesses.iter().filter(|it| it.device.is_none() && thread.nowait.is_some());
+            let on_host: Vec<_> = on_host.cloned().collect();
+            self.report_races(self.order.add_construct(thread, actor.clone(), accesses));
+            // A `free` from now on finds the segment in the history, and an earlier one is found here.
+            for Accesses { run, variable, .. } in on_host.iter().filter(|_| !has_mapper) {
+                if let Some(stack) =
+                    self.order.freed_since_creation(thread, &(run.start..run.end()))
+                {
+                    let finding = messages::freed_too_early(stack, &actor, variable.as_deref());
+                    self.program.report(finding, Urgency::Now);
+                }
+            }
+        }
+    }
+
+    /// Ends the program before a nowait construct copies host memory that has been freed since the
+    /// construct was reached. By now that memory may be another object's, or gone.
+    fn check_host_is_there(
+        &self,
+        thread: &ThreadOrder,
+        construct: &Construct,
+        address: usize,
+        len: usize,
+    ) {
+        if thread.nowait.is_none() {
+            return;
+        }
+        let table = self.mappings.read();
+        let Some((mapping, at)) = table.translate(construct.device, address) else { return };
+        let variable = Arc::clone(&mapping.variable);
+        drop(table);
+        // A mapper finds its data only when the task runs, so that may be a newer object.
+        let may_be_newer =
+            construct.clauses.has(Clause::Mapper) && self.heap.containing(at).is_some();
+        if let Some(stack) =
+            self.order.freed_since_creation(thread, &(at..at + len)).filter(|_| !may_be_newer)
+        {
+            let finding = messages::freed_too_early(stack, &construct.actor(true), Some(&variable));
+            self.program.report(finding, Urgency::Fatal);
         }
     }
 
@@ -232,6 +288,7 @@ impl<P: Program> Engine<P> {
         host: Range<usize>,
         (address, view): (usize, usize),
         variable: Variable,
+        made_by: Option<Arc<Clauses>>,
     ) {
         let is_allocated = lock(&self.memory).containing(device, address).is_some();
         if !is_allocated && !self.globals.is_declared(host.start) {
@@ -241,7 +298,8 @@ impl<P: Program> Engine<P> {
         let (space, bytes) =
             (self.learn_space(device, address, view), address..address + host.len());
         let copy = DeviceCopy { space: space.clone(), address, view };
-        let mapping = Arc::new(Mapping::new(host, device, variable, copy));
+        let mapping =
+            Arc::new(Mapping::new(host, device, variable, made_by.filter(|_| is_allocated), copy));
         if !is_allocated {
             self.add_states(&space, bytes, false, LIVE);
             self.globals.mark_changes(&self.program, &mapping);
@@ -251,7 +309,7 @@ impl<P: Program> Engine<P> {
         }
     }
 
-    fn unmap(&self, device: u32, address: usize) {
+    fn unmap(&self, device: u32, address: usize, ended_by: Option<Arc<Clauses>>) {
         let removed = self.mappings.change(|table| table.remove(device, address));
         let Some((mapping, has_host)) = removed else { return };
         if self.globals.is_declared(mapping.host.start) {
@@ -260,7 +318,8 @@ impl<P: Program> Engine<P> {
         }
         // Unless every `free` is known, a former mapping could be taken for the next object there.
         let is_kept = has_host && self.program.tells_of_frees();
-        if let Some(former) = is_kept.then(|| mapping.to_former(&self.program)).flatten() {
+        if let Some(former) = is_kept.then(|| mapping.to_former(&self.program, ended_by)).flatten()
+        {
             self.mappings.change(|table| table.insert_former(former));
         }
     }
@@ -298,9 +357,11 @@ impl<P: Program> Engine<P> {
             .is_none_or(|(it, at)| it.has_any(&(*at..at + len), DEVICE_NEWER | UNDEFINED));
         self.copy_states(thread, from, to, len, own.as_ref().map(|(mapping, at)| (mapping, *at)));
 
-        let is_explicit = construct.as_ref().is_none_or(|it| it.directive == Directive::Update);
+        let is_explicit =
+            construct.as_ref().is_none_or(|it| it.clauses.directive == Directive::Update);
         let role = if is_explicit { Role::Copy } else { Role::Mapping };
-        let mut routine = is_routine.then(|| self.begin(thread, device, Directive::Update, None));
+        let mut routine = is_routine
+            .then(|| self.begin(thread, device, Clauses::new(Directive::Update, None, &[])));
         let Some(construct) = construct.or(routine.as_mut()) else { return };
         for (end, is_write) in from.map(|from| (from, false)).into_iter().chain([(to, true)]) {
             let (device, at, is_write) = match end {
@@ -336,6 +397,7 @@ impl<P: Program> Engine<P> {
                 let Some(space) = lock(&self.memory).space(device) else { return };
                 for piece in space.pieces(address..address + len).filter(|_| own.is_none()) {
                     piece.states.iter_mut().filter(|it| **it != 0).for_each(|it| *it = WRITTEN);
+                    piece.authors.fill(0);
                 }
                 space.mark_undefined(address, &undefined);
             }
@@ -351,7 +413,7 @@ impl<P: Program> Engine<P> {
                 let is_other =
                     |it: &&Arc<Mapping>| own.is_none_or(|(own, _)| !Arc::ptr_eq(own, it));
                 for other in table.on_host(&bytes).filter(is_other) {
-                    self.note_host_write(thread, other, &bytes);
+                    self.note_host_write(thread, other, &bytes, 0);
                 }
                 host::mark_undefined(table.on_host(&bytes), at, &undefined);
             }

@@ -52,7 +52,7 @@ impl Actor {
         }
     }
 
-    fn is_nowait(&self) -> bool {
+    pub fn is_nowait(&self) -> bool {
         matches!(self, Self::Construct { is_nowait: true, .. })
     }
 }
@@ -192,6 +192,11 @@ pub struct History {
     reported: BTreeSet<RaceKey>,
 }
 
+/// Whether an address has been freed since a time.
+fn is_freed(freed: &VecDeque<(u64, Range<usize>)>, address: usize, time: u64) -> bool {
+    freed.iter().rev().take_while(|(freed, _)| *freed > time).any(|(_, it)| it.contains(&address))
+}
+
 impl History {
     /// Adds a segment that happens after all that `clock` covers, and returns its new races.
     pub fn add(&mut self, mut new: Segment, clock: &VectorClock) -> Vec<Race> {
@@ -208,8 +213,7 @@ impl History {
                 }
                 let race = Race::new([(&new, own), (old, theirs)]);
                 let key = race.key();
-                let mut since = self.freed.iter().rev().take_while(|(freed, _)| freed > time);
-                if !self.reported.contains(&key) && !since.any(|(_, it)| it.contains(&address)) {
+                if !self.reported.contains(&key) && !is_freed(&self.freed, address, *time) {
                     self.reported.insert(key);
                     races.push(race);
                 }
@@ -234,6 +238,27 @@ impl History {
                 segments.drop_oldest_while(|_, time| time < oldest);
             }
         }
+    }
+
+    /// The first copy of some host bytes by each nowait construct that a clock does not cover.
+    pub fn concurrent_copies(
+        &self,
+        bytes: &Range<usize>,
+        clock: &VectorClock,
+    ) -> Vec<(Actor, Accesses)> {
+        let concurrent = self
+            .constructs
+            .list
+            .iter()
+            .filter(|(_, it)| it.actor.is_nowait() && !clock.covers(it.epoch));
+        let copy = |(time, segment): &(u64, Segment)| {
+            let is_of_it = |it: &&Accesses| {
+                let byte = it.run.first_in(bytes.clone()).filter(|_| it.device.is_none());
+                byte.is_some_and(|byte| !is_freed(&self.freed, byte, *time))
+            };
+            Some((segment.actor.clone(), segment.accesses.iter().find(is_of_it)?.clone()))
+        };
+        concurrent.filter_map(copy).collect()
     }
 
     /// Whether a nowait construct has run that a clock does not cover.

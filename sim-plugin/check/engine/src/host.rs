@@ -42,7 +42,7 @@ impl<P: Program> Engine<P> {
         len: usize,
         caller: usize,
     ) {
-        let read = Access::new(from, len, false, caller);
+        let read = Access::read_by_call(from..from.saturating_add(len), caller);
         let sources = self.inspect(thread, read);
         let undefined = self.undefined_on_host(sources.iter(), &read.bytes());
         let source = sources.first().filter(|_| undefined.first() == Some(&(0..len))).cloned();
@@ -66,6 +66,17 @@ impl<P: Program> Engine<P> {
 
     /// Notes that the program has given host memory back. What it gets there next is another object.
     pub fn release(&self, thread: &mut Thread, bytes: Range<usize>) {
+        // What a nowait construct's own thread frees is the runtime's memory.
+        if self.is_recording()
+            && thread.order.nowait.is_none()
+            && self.program.tells_of_synchronisation()
+        {
+            for (actor, copy) in self.order.note_free(&mut thread.order, &bytes, || self.stack()) {
+                let finding =
+                    messages::freed_too_early(self.stack(), &actor, copy.variable.as_deref());
+                self.program.report(finding, Urgency::Now);
+            }
+        }
         if self.mappings.read().on_host(&bytes).next().is_some() {
             self.mappings.change(|table| table.forget_host(&bytes));
         }
@@ -95,8 +106,9 @@ impl<P: Program> Engine<P> {
         thread: &ThreadOrder,
         mapping: &Arc<Mapping>,
         bytes: &Range<usize>,
+        author: u8,
     ) {
-        mapping.note_host_write(bytes, self.order.nowait_tasks_not_waiting(thread));
+        mapping.note_host_write(bytes, author, self.order.nowait_tasks_not_waiting(thread));
         self.mappings.mark_dirty(mapping, bytes);
     }
 
@@ -113,7 +125,9 @@ impl<P: Program> Engine<P> {
         let (mappings, bytes) = (cache.look_up(&self.mappings, access), access.bytes());
         for mapping in mappings {
             if access.is_write {
-                self.note_host_write(order, mapping, &bytes);
+                // Nothing can read the device's copy of a former mapping, so it needs no author.
+                let author = |_| mapping.host_authors.of(access.caller, || self.stack());
+                self.note_host_write(order, mapping, &bytes, mapping.copy().map_or(0, author));
             } else if mapping.has_any(&bytes, DEVICE_NEWER) {
                 let is_real = || self.is_stale(order, mapping, access);
                 self.report_if(Kind::StaleRead, mapping, access, is_real);
@@ -159,8 +173,10 @@ impl<P: Program> Engine<P> {
     ) {
         let key = FindingKey::new(access.caller, kind, mapping.host.start);
         if self.reported.is_new(&self.program, key, is_real) {
-            self.program
-                .report(messages::on_host(kind, mapping, access, self.stack()), Urgency::Now);
+            self.program.report(
+                messages::on_host(kind, mapping, access, &self.kernel_authors, self.stack()),
+                Urgency::Now,
+            );
         }
     }
 }

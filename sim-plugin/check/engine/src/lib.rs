@@ -9,6 +9,8 @@
 //! of all packages in a build. Any user of the engine would then get the hooks' `malloc` as well.
 
 mod allocations;
+mod authors;
+mod clauses;
 mod clock;
 mod construct;
 mod device;

@@ -7,14 +7,16 @@ use std::ops::Range;
 
 use simrun_events::Directive;
 use simrun_events::checker::BufferUse;
-use simrun_events::findings::{Kind, RawFinding};
+use simrun_events::findings::Kind;
 use simrun_plugin_api::Urgency;
 use simrun_sys::{PAGE, lock};
 
-use crate::construct::End;
+use crate::clauses::Clauses;
+use crate::construct::{Construct, End};
 use crate::engine::{Engine, Program, Thread};
 use crate::history::Role;
 use crate::mapping::Mapping;
+use crate::messages;
 use crate::platform::{Access, FindingKey};
 use crate::runs::Run;
 use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE, UNDEFINED};
@@ -28,7 +30,7 @@ impl<P: Program> Engine<P> {
         how: BufferUse,
         caller: usize,
     ) {
-        let read = |bytes: Range<usize>| Access::new(bytes.start, bytes.len(), false, caller);
+        let read = |bytes: Range<usize>| Access::read_by_call(bytes, caller);
         if how == BufferUse::Write {
             // The write counts as another instruction, so that it is kept apart from the call's reads.
             return self
@@ -61,13 +63,13 @@ impl<P: Program> Engine<P> {
     ) {
         let Some(device) = pieces.first().and_then(|it| self.owner(it.start)) else { return };
         let order = &mut thread.order;
-        let mut construct = self.begin(order, device, Directive::Update, None);
+        let mut construct = self.begin(order, device, Clauses::new(Directive::Update, None, &[]));
         for bytes in pieces {
             let is_write = how == BufferUse::Write;
             if is_write {
                 self.copy_states(order, None, End::Device(device, bytes.start), bytes.len(), None);
             } else {
-                self.check_device_is_current(device, bytes, caller);
+                self.check_device_is_current(&construct, bytes, caller);
             }
             let run = Run { caller, ..Run::whole(bytes.clone(), is_write) };
             self.record(&mut construct, Some(device), run, Role::Host);
@@ -84,9 +86,12 @@ impl<P: Program> Engine<P> {
     }
 
     /// Reports device bytes whose counterparts the host has changed since they were copied.
-    fn check_device_is_current(&self, device: u32, bytes: &Range<usize>, caller: usize) {
-        let found =
-            self.mappings.read().translate(device, bytes.start).map(|(it, at)| (it.clone(), at));
+    fn check_device_is_current(&self, copy: &Construct, bytes: &Range<usize>, caller: usize) {
+        let found = self
+            .mappings
+            .read()
+            .translate(copy.device, bytes.start)
+            .map(|(it, at)| (it.clone(), at));
         let Some((mapping, start)) = found else { return };
         let written =
             stretches(&mapping, &(start..start + bytes.len()), HOST_WROTE | HOST_NEWER, 0);
@@ -102,10 +107,9 @@ impl<P: Program> Engine<P> {
         if !written.is_empty()
             && self.reported.is_new(&self.program, key, || written.iter().any(differs))
         {
-            self.program.report(
-                RawFinding { stack: self.stack(), ..stale_on_device(&mapping) },
-                Urgency::Now,
-            );
+            let address = written.iter().find(|it| differs(it)).map_or(start, |it| it.start);
+            self.program
+                .report(messages::in_library(&mapping, address, copy, self.stack()), Urgency::Now);
         }
     }
 }
@@ -123,18 +127,4 @@ fn stretches(mapping: &Mapping, bytes: &Range<usize>, flags: u8, unless: u8) -> 
         }
     });
     found
-}
-
-fn stale_on_device(mapping: &Mapping) -> RawFinding {
-    let (name, item) = crate::messages::names(Some(&mapping.variable));
-    let message = format!(
-        "a library read an old value of {name} from device {}, since the host has changed its own copy",
-        mapping.device
-    );
-    RawFinding {
-        device: Some(mapping.device),
-        variable: Some((*mapping.variable).clone()),
-        help: Some(format!("add `#pragma omp target update to({item})` before this")),
-        ..RawFinding::new(Kind::StaleRead, message)
-    }
 }

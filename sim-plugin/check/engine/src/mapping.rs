@@ -13,9 +13,11 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize, Ordering:
 
 use simrun_events::findings::Variable;
 
+use crate::authors::HostAuthors;
+use crate::clauses::Clauses;
 use crate::platform::Platform;
-use crate::shadow::AddressSpace;
 use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
+use crate::shadow::{AddressSpace, WORD};
 
 /// The unit in which a mapping remembers where the host has written.
 const BLOCK: usize = 16 << 10;
@@ -33,14 +35,17 @@ pub struct DeviceCopy {
 enum States {
     /// They are in the shadow memory of the device's copy.
     Mapped(DeviceCopy),
-    /// A former mapping owns them.
-    Former(UnsafeCell<Box<[u8]>>),
+    /// A former mapping owns them, and keeps the authors of its words and the construct that ended it.
+    Former { states: UnsafeCell<Box<[u8]>>, authors: Box<[u8]>, ended_by: Option<Arc<Clauses>> },
 }
 
 pub struct Mapping {
     pub host: Range<usize>,
     pub device: u32,
     pub variable: Arc<Variable>,
+    /// The construct that made it. A variable of an image has none.
+    pub made_by: Option<Arc<Clauses>>,
+    pub host_authors: HostAuthors,
     /// How many data constructs hold it. Kernels are left out, since they come and go with the timing.
     pub holders: AtomicUsize,
     states: States,
@@ -56,9 +61,17 @@ pub struct Mapping {
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(host: Range<usize>, device: u32, variable: Variable, copy: DeviceCopy) -> Self {
+    pub fn new(
+        host: Range<usize>,
+        device: u32,
+        variable: Variable,
+        made_by: Option<Arc<Clauses>>,
+        copy: DeviceCopy,
+    ) -> Self {
         Self {
             device,
+            made_by,
+            host_authors: HostAuthors::default(),
             variable: Arc::new(variable),
             holders: AtomicUsize::new(0),
             states: States::Mapped(copy),
@@ -75,8 +88,42 @@ impl Mapping {
     pub fn copy(&self) -> Option<&DeviceCopy> {
         match &self.states {
             States::Mapped(copy) => Some(copy),
-            States::Former(_) => None,
+            States::Former { .. } => None,
         }
+    }
+
+    /// The construct that removed it, if this is a former mapping.
+    pub fn ended_by(&self) -> Option<&Clauses> {
+        match &self.states {
+            States::Mapped(_) => None,
+            States::Former { ended_by, .. } => ended_by.as_deref(),
+        }
+    }
+
+    /// The author of the change to a host byte, or to its copy.
+    pub fn author(&self, address: usize) -> u8 {
+        match &self.states {
+            States::Mapped(_) => self.authors(&(address..address + 1)).next().map_or(0, |it| it[0]),
+            States::Former { authors, .. } => authors[(address - self.host.start) / WORD],
+        }
+    }
+
+    /// The authors of some host bytes in pieces, unless this is a former mapping.
+    #[inline]
+    fn authors(&self, bytes: &Range<usize>) -> impl Iterator<Item = &mut [u8]> {
+        let Range { start, end } = self.offsets(bytes);
+        let copy = self.copy().into_iter();
+        copy.flat_map(move |it| it.space.pieces(it.address + start..it.address + end))
+            .map(|it| it.authors)
+    }
+
+    /// The first of some host bytes whose state has a flag.
+    pub fn first_with(&self, bytes: &Range<usize>, flag: u8) -> Option<usize> {
+        let mut first = None;
+        self.visit(bytes, |at, states| {
+            first = first.or_else(|| Some(at + states.iter().position(|it| it & flag != 0)?));
+        });
+        first
     }
 
     /// The part of a range of host addresses that lies in this mapping.
@@ -97,7 +144,7 @@ impl Mapping {
     pub fn visit(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &mut [u8])) {
         let offsets = self.offsets(bytes);
         match &self.states {
-            States::Former(states) => {
+            States::Former { states, .. } => {
                 // SAFETY: see the implementation of `Sync`.
                 visit(self.host.start + offsets.start, unsafe {
                     &mut (&mut *states.get())[offsets]
@@ -128,8 +175,9 @@ impl Mapping {
 
     /// Notes that host bytes have been written, after `tasks` nowait tasks that do not wait for that.
     #[inline]
-    pub fn note_host_write(&self, bytes: &Range<usize>, tasks: u64) {
+    pub fn note_host_write(&self, bytes: &Range<usize>, author: u8, tasks: u64) {
         self.change(bytes, INVALID_ON_HOST, HOST_WROTE);
+        self.authors(bytes).for_each(|authors| authors.fill(author));
         if self.written_at.load(Relaxed) < tasks {
             self.written_at.store(tasks, Relaxed);
         }
@@ -139,6 +187,7 @@ impl Mapping {
     pub fn note_copy(&self, bytes: &Range<usize>, also_clear: u8) {
         self.change(bytes, HOST_NEWER | HOST_WROTE | DEVICE_NEWER | also_clear, 0);
         self.checksums.forget_edges(self.offsets(bytes));
+        self.host_authors.note_copy();
     }
 
     /// Has the next launch look at some host bytes again. Returns whether the mapping was clean.
@@ -226,20 +275,24 @@ impl Mapping {
     /// Clears `DEVICE_NEWER` from the words among some bytes in which a kernel has stored a device
     /// address. The kernel has linked its own copy of a structure, and the host's pointer is still right.
     pub fn ignore_device_pointers(&self, platform: &impl Platform, bytes: &Range<usize>) {
-        const WORD: usize = size_of::<usize>();
+        const POINTER: usize = size_of::<usize>();
         let Some(copy) = self.copy() else { return };
         let bytes = self.clip(bytes);
-        let start = bytes.start.next_multiple_of(WORD);
+        let start = bytes.start.next_multiple_of(POINTER);
         let words = self.device_bytes(platform, &(start..bytes.end)).unwrap_or_default();
-        for (word, at) in words.as_chunks::<WORD>().0.iter().zip((start..).step_by(WORD)) {
+        for (word, at) in words.as_chunks::<POINTER>().0.iter().zip((start..).step_by(POINTER)) {
             if copy.space.state(usize::from_ne_bytes(*word)).is_some_and(|(_, is_heap)| is_heap) {
-                self.change(&(at..at + WORD), DEVICE_NEWER, 0);
+                self.change(&(at..at + POINTER), DEVICE_NEWER, 0);
             }
         }
     }
 
     /// The former mapping that this one leaves behind, if any host byte is stale or undefined.
-    pub fn to_former(&self, platform: &impl Platform) -> Option<Self> {
+    pub fn to_former(
+        &self,
+        platform: &impl Platform,
+        ended_by: Option<Arc<Clauses>>,
+    ) -> Option<Self> {
         let (mut buffer, mut kept) = (vec![0; BLOCK.min(self.host.len())], None);
         for start in self.host.clone().step_by(BLOCK) {
             let block = self.clip(&(start..start + BLOCK));
@@ -251,18 +304,32 @@ impl Mapping {
                 });
             }
             if self.has_any(&block, INVALID_ON_HOST) {
-                let kept = kept.get_or_insert_with(|| vec![0; self.host.len()]);
+                let len = self.host.len();
+                let (kept, authors) =
+                    kept.get_or_insert_with(|| (vec![0; len], vec![0; len.div_ceil(WORD)]));
                 self.visit(&block, |at, states| {
                     kept[at - self.host.start..][..states.len()].copy_from_slice(states);
                 });
+                let words =
+                    authors[(start - self.host.start) / WORD..].iter_mut().take(BLOCK / WORD);
+                words
+                    .zip(self.authors(&block).flatten())
+                    .for_each(|(word, author)| *word = *author);
             }
         }
+        let (states, authors) = kept?;
         Some(Self {
             host: self.host.clone(),
             device: self.device,
             variable: self.variable.clone(),
             holders: AtomicUsize::new(0),
-            states: States::Former(UnsafeCell::new(kept?.into())),
+            made_by: self.made_by.clone(),
+            host_authors: HostAuthors::default(),
+            states: States::Former {
+                states: UnsafeCell::new(states.into()),
+                authors: authors.into(),
+                ended_by,
+            },
             checksums: Arc::clone(&self.checksums),
             dirty: Box::default(),
             is_dirty: AtomicBool::new(false),
@@ -292,12 +359,11 @@ struct Checksums {
 }
 
 impl Checksums {
-    const WORD: usize = 4;
     const NOT_TAKEN: u16 = 0;
 
     fn new(len: usize) -> Self {
         // SAFETY: zero is a value of an atomic.
-        let words = unsafe { Box::new_zeroed_slice(len.div_ceil(Self::WORD)).assume_init() };
+        let words = unsafe { Box::new_zeroed_slice(len.div_ceil(WORD)).assume_init() };
         Self { words, len }
     }
 
@@ -310,7 +376,7 @@ impl Checksums {
 
     /// Takes the checksums of the bytes at an offset that starts a word.
     fn take(&self, offset: usize, bytes: &[u8]) {
-        for (slot, word) in self.words[offset / Self::WORD..].iter().zip(bytes.chunks(Self::WORD)) {
+        for (slot, word) in self.words[offset / WORD..].iter().zip(bytes.chunks(WORD)) {
             slot.store(Self::of(word), Relaxed);
         }
     }
@@ -318,18 +384,18 @@ impl Checksums {
     /// Drops the checksums of the words that a copy covers only in part. The rest of such a word may
     /// still be stale, and the copy's change must not be taken for an unseen write.
     fn forget_edges(&self, offsets: Range<usize>) {
-        for edge in [offsets.start, offsets.end].into_iter().filter(|it| it % Self::WORD != 0) {
-            self.words[edge / Self::WORD].store(Self::NOT_TAKEN, Relaxed);
+        for edge in [offsets.start, offsets.end].into_iter().filter(|it| it % WORD != 0) {
+            self.words[edge / WORD].store(Self::NOT_TAKEN, Relaxed);
         }
     }
 
     /// Whether a whole stale word of the bytes at an offset has changed, other than by a known write.
     fn differ(&self, offset: usize, bytes: &[u8], states: &[u8]) -> bool {
-        let skipped = (offset.next_multiple_of(Self::WORD) - offset).min(bytes.len());
+        let skipped = (offset.next_multiple_of(WORD) - offset).min(bytes.len());
         let is_last = offset + bytes.len() == self.len;
-        let words = bytes[skipped..].chunks(Self::WORD).zip(states[skipped..].chunks(Self::WORD));
-        self.words[offset.div_ceil(Self::WORD)..].iter().zip(words).any(|(slot, (word, states))| {
-            (word.len() == Self::WORD || is_last)
+        let words = bytes[skipped..].chunks(WORD).zip(states[skipped..].chunks(WORD));
+        self.words[offset.div_ceil(WORD)..].iter().zip(words).any(|(slot, (word, states))| {
+            (word.len() == WORD || is_last)
                 && state::any(states, DEVICE_NEWER)
                 && !state::any(states, HOST_WROTE)
                 && ![Self::NOT_TAKEN, Self::of(word)].contains(&slot.load(Relaxed))

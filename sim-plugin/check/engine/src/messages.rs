@@ -1,76 +1,150 @@
 //! The words of each finding.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use simrun_events::findings::{Frame, Kind, Other, RawFinding, Variable};
+use simrun_events::findings::{Frame, Kind, MappingHistory, Other, RawFinding, Variable};
 
 use crate::allocations::{Allocation, DeviceMemory};
+use crate::authors::KernelAuthors;
+use crate::clauses::Clauses;
 use crate::construct::Construct;
 use crate::device::Violation;
-use crate::history::{Accesses, Race, Role};
+use crate::history::{Accesses, Actor, Race, Role};
 use crate::mapping::Mapping;
 use crate::platform::Access;
+use crate::shadow::Nearby;
+use crate::shadow::state::{DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
 use crate::table::Table;
 
-/// A variable's name as a sentence gives it, and as a clause does.
-pub fn names(variable: Option<&Variable>) -> (String, &str) {
-    match variable.and_then(|variable| variable.name.as_deref()) {
-        Some(name) => (format!("`{name}`"), name),
-        None => ("the data".into(), "..."),
-    }
+const WAIT_FIRST: &str =
+    "wait for the construct first, with `taskwait` or a `depend` clause on both";
+
+/// A variable's name as a sentence gives it.
+fn name_of(variable: Option<&Variable>) -> String {
+    let name = variable.and_then(|variable| variable.name.as_deref());
+    name.map_or("the data".into(), |name| format!("`{name}`"))
 }
 
-/// Whether a read could be of a struct's padding, which follows a member and ends no later than the
-/// next multiple of eight. `simrun-explain` decides whether it is.
-fn may_be_padding(kind: Kind, address: usize, len: usize) -> bool {
-    kind == Kind::UninitializedRead && !address.is_multiple_of(8) && address % 8 + len <= 8
+/// Padding follows a member, and ends no later than the next multiple of eight.
+fn may_be_padding(address: usize, len: usize, nearby: &Nearby) -> bool {
+    !address.is_multiple_of(8) && address % 8 + len <= 8 && nearby.offsets().contains(&-1)
 }
 
 fn position(len: usize, offset: usize) -> String {
     format!("the access is of {len} bytes, and takes in byte {offset}")
 }
 
-pub fn on_host(kind: Kind, mapping: &Mapping, access: Access, stack: Vec<Frame>) -> RawFinding {
-    let (device, (name, item)) = (mapping.device, names(Some(&mapping.variable)));
-    let (message, help) = match (kind, mapping.copy()) {
-        (Kind::StaleRead, Some(_)) => (
-            format!(
-                "the host read an old value of {name}, which device {device} has since changed"
-            ),
-            format!(
-                "add `#pragma omp target update from({item})` before this: while data stays mapped, `from` alone copies nothing"
-            ),
-        ),
-        (Kind::StaleRead, None) => (
-            format!(
-                "the host read an old value of {name}: the changes of device {device} were never copied back"
-            ),
-            format!("map it with `tofrom`, as in `map(tofrom: {item})`"),
-        ),
-        _ => (
-            format!("the host read bytes of {name} that were copied back undefined"),
-            format!("use `map(tofrom: {item})`, or copy back only the part that the device writes"),
-        ),
+/// A finding about a host byte of a mapping, with all that the mapping knows of its past.
+fn about(
+    raw: RawFinding,
+    mapping: &Mapping,
+    address: usize,
+    reader: Option<&Construct>,
+) -> RawFinding {
+    let item = |clauses: &Clauses| clauses.item_for(address, &mapping.host);
+    let is_new = reader
+        .zip(mapping.made_by.as_ref())
+        .is_some_and(|(it, made_by)| Arc::ptr_eq(&it.clauses, made_by));
+    let own_changes = if reader.is_some() { DEVICE_NEWER } else { HOST_NEWER | HOST_WROTE };
+    let history = MappingHistory {
+        is_read_by_host: reader.is_none(),
+        made_by: mapping.made_by.as_deref().and_then(item),
+        has_ended: mapping.copy().is_none(),
+        ended_by: mapping.ended_by().and_then(item),
+        used_by: reader.filter(|_| !is_new).and_then(|it| item(&it.clauses)),
+        is_new,
+        has_own_changes: mapping.has_any(&mapping.host, own_changes),
     };
     RawFinding {
-        stack,
-        may_be_padding: may_be_padding(kind, access.address, access.len),
-        device: Some(device),
         variable: Some((*mapping.variable).clone()),
-        notes: vec![position(access.len, access.address.saturating_sub(mapping.host.start))],
-        help: Some(help),
-        ..RawFinding::new(kind, message)
+        mapped_by: mapping.made_by.as_ref().map(|it| it.callers.clone()).unwrap_or_default(),
+        history: Some(history),
+        ..raw
     }
 }
 
+/// All the host's reads of one mapping between two launches have one cause, if one kernel changed them.
+pub fn on_host(
+    kind: Kind,
+    mapping: &Mapping,
+    access: Access,
+    kernels: &KernelAuthors,
+    stack: Vec<Frame>,
+) -> RawFinding {
+    let (device, name) = (mapping.device, name_of(Some(&mapping.variable)));
+    let message = match (kind, mapping.copy()) {
+        (Kind::StaleRead, Some(_)) => {
+            format!("the host read an old value of {name}, which device {device} has since changed")
+        }
+        (Kind::StaleRead, None) => format!(
+            "the host read an old value of {name}: the changes of device {device} were never copied back"
+        ),
+        _ => format!("the host read bytes of {name} that were copied back undefined"),
+    };
+    let flag = if kind == Kind::StaleRead { DEVICE_NEWER } else { HOST_UNDEFINED };
+    let address = mapping.first_with(&access.bytes(), flag).unwrap_or(mapping.host.start);
+    let kernel = kernels.place(mapping.author(address)).filter(|_| kind == Kind::StaleRead);
+    let cause = format!("{kind} {:?}", (mapping.host.start, device, kernels.launches(), &kernel));
+    let changed_by = |kernel| Other {
+        label: "this kernel changed it".into(),
+        construct: Some(kernel),
+        ..Other::default()
+    };
+    let mut defined = Nearby::default();
+    mapping.visit(&Nearby::around(access.address), |at, states| {
+        defined.add(at.wrapping_sub(access.address), states, HOST_UNDEFINED);
+    });
+    let raw = RawFinding {
+        stack,
+        defined_nearby: (!access.is_by_call).then(|| defined.offsets()),
+        may_be_padding: may_be_padding(access.address, access.len, &defined),
+        device: Some(device),
+        other: kernel.map(changed_by),
+        cause: Some(cause),
+        notes: vec![position(access.len, address - mapping.host.start)],
+        ..RawFinding::new(kind, message)
+    };
+    about(raw, mapping, address, None)
+}
+
+fn changed_by_host(mapping: &Mapping, author: u8) -> Option<Other> {
+    let stack = Some(mapping.host_authors.stack(author)).filter(|stack| !stack.is_empty())?;
+    Some(Other { label: "the host changed it here".into(), stack, ..Other::default() })
+}
+
+/// For a library's read of the device's copy of a host byte, which counts as the construct `copy`.
+pub fn in_library(
+    mapping: &Mapping,
+    address: usize,
+    copy: &Construct,
+    stack: Vec<Frame>,
+) -> RawFinding {
+    let (name, device) = (name_of(Some(&mapping.variable)), mapping.device);
+    let message = format!(
+        "a library read an old value of {name} from device {device}, since the host has changed its own copy"
+    );
+    let other = changed_by_host(mapping, mapping.author(address));
+    let raw = RawFinding {
+        stack,
+        other,
+        device: Some(device),
+        ..RawFinding::new(Kind::StaleRead, message)
+    };
+    about(raw, mapping, address, Some(copy))
+}
+
+/// All the mistakes of one kind that one launch makes with one object have one cause.
 pub fn in_kernel(
     table: &Table,
     memory: &DeviceMemory,
-    device: u32,
+    construct: &Construct,
     violation: Violation,
+    launches: usize,
 ) -> RawFinding {
-    let Violation { kind, address, len, is_write, stack } = violation;
-    let verb = if is_write { "wrote" } else { "read" };
+    let Violation { kind, address, len, is_write, author, defined_nearby, stack } = violation;
+    let (device, verb) = (construct.device, if is_write { "wrote" } else { "read" });
     // A byte just outside a live allocation is an overrun, whatever lay there once.
     let is_beside = |it: &Allocation| {
         it.bytes.start.saturating_sub(256) <= address && address < it.bytes.end + 256
@@ -79,55 +153,86 @@ pub fn in_kernel(
     let freed =
         memory.freed(address).filter(|_| kind == Kind::OutOfBounds && !near.is_some_and(is_beside));
     let kind = if freed.is_some() { Kind::UseAfterFree } else { kind };
-    let mapped = table
-        .translate(device, address)
-        .map(|(mapping, at)| ((*mapping.variable).clone(), at - mapping.host.start));
+    let mapped = table.translate(device, address);
     let allocation = freed.or(near);
     let bytes = allocation.map_or(0..0, |it| it.bytes.clone());
     let (variable, offset) = match mapped {
-        Some((variable, offset)) => (Some(variable), offset),
+        Some((mapping, at)) => (Some((*mapping.variable).clone()), at - mapping.host.start),
         None => (allocation.and_then(|it| it.variable.clone()), address.wrapping_sub(bytes.start)),
     };
-    let (name, item) = names(variable.as_ref());
+    let name = name_of(variable.as_ref());
     let mut note = position(len, offset);
-    let (message, help) = match kind {
-        Kind::UninitializedRead => (
-            format!("the kernel read bytes of {name} that nothing has written on the device"),
-            None,
-        ),
-        Kind::StaleRead => (
-            format!("the kernel read an old value of {name}, which the host has since changed"),
-            Some(format!(
-                "add `#pragma omp target update to({item})` before the kernel: while data stays mapped, `to` alone copies nothing"
-            )),
-        ),
-        Kind::UseAfterFree => (format!("the kernel {verb} {name} after it was freed"), None),
+    let message = match kind {
+        Kind::UninitializedRead => {
+            format!("the kernel read bytes of {name} that nothing has written on the device")
+        }
+        Kind::StaleRead => {
+            format!("the kernel read an old value of {name}, which the host has since changed")
+        }
+        Kind::UseAfterFree => format!("the kernel {verb} {name} after it was freed"),
         _ if address < bytes.start => {
             note = format!(
                 "the access is of {len} bytes, {} before the first of {}",
                 bytes.start - address,
                 bytes.len()
             );
-            (format!("the kernel {verb} before the start of {name}"), None)
+            format!("the kernel {verb} before the start of {name}")
         }
         _ => {
             note = format!(
                 "the access is of {len} bytes, and reaches byte {offset} of {}",
                 bytes.len()
             );
-            (format!("the kernel {verb} past the end of {name}"), None)
+            format!("the kernel {verb} past the end of {name}")
         }
     };
-    let may_be_padding = may_be_padding(kind, address, len);
-    RawFinding {
+    let stale = mapped.filter(|_| kind == Kind::StaleRead);
+    let bytes_start = mapped.and_then(|(it, _)| it.copy()).map_or(bytes.start, |it| it.address);
+    let overrun = table.on_device(device, bytes.start).filter(|_| kind == Kind::OutOfBounds);
+    let raw = RawFinding {
         // A write also damages a canary. The allocation lets the runtime see that as the same mistake.
         allocation: (is_write && kind == Kind::OutOfBounds).then_some(bytes),
         stack,
         variable,
+        other: stale.and_then(|(mapping, _)| changed_by_host(mapping, author)),
+        cause: Some(format!("{kind} {:?}", (device, bytes_start, launches))),
         notes: vec![note],
-        help,
-        may_be_padding,
+        defined_nearby: (!is_write).then(|| defined_nearby.offsets()),
+        may_be_padding: may_be_padding(address, len, &defined_nearby),
         ..RawFinding::new(kind, message)
+    };
+    match mapped.or(overrun.map(|mapping| (mapping, mapping.host.start))) {
+        Some((mapping, at)) => about(raw, mapping, at, Some(construct)),
+        None => raw,
+    }
+}
+
+/// One wait would order all that two constructs do, or all that the host does beside one construct.
+fn missing_wait(actors: [&Actor; 2]) -> Option<String> {
+    let constructs = actors.into_iter().filter(|it| !matches!(it, Actor::Host));
+    let sites = constructs.map(|it| it.site().map(|site| (&site.file, site.line)));
+    Some(format!("race {:?}", sites.collect::<Option<BTreeSet<_>>>()?))
+}
+
+/// `stack` is that of the `free`, and `actor` is the nowait construct that copies the memory.
+pub fn freed_too_early(
+    stack: Vec<Frame>,
+    actor: &Actor,
+    variable: Option<&Variable>,
+) -> RawFinding {
+    let name = name_of(variable);
+    let message = format!(
+        "the host frees {name}, and nothing orders that with a nowait construct's copy of it"
+    );
+    let label = format!("this construct copies {name}");
+    RawFinding {
+        stack,
+        device: actor.device(),
+        variable: variable.cloned(),
+        other: Some(Other { label, construct: actor.site().cloned(), ..Other::default() }),
+        help: Some(WAIT_FIRST.into()),
+        cause: missing_wait([&Actor::Host, actor]),
+        ..RawFinding::new(Kind::Race, message)
     }
 }
 
@@ -138,10 +243,10 @@ pub fn longer_than_object(
     object: &Range<usize>,
     callers: Vec<Frame>,
 ) -> RawFinding {
-    let (site, device) = (&construct.site, construct.device);
+    let (site, device) = (&construct.clauses.site, construct.device);
     let variable = Variable { name, bytes: bytes.len(), mapped_at: site.clone() };
     let message =
-        format!("{} reaches outside its object on the host's heap", names(Some(&variable)).0);
+        format!("{} reaches outside its object on the host's heap", name_of(Some(&variable)));
     let first = bytes.start.wrapping_sub(object.start) as isize;
     RawFinding {
         construct: site.clone(),
@@ -153,7 +258,7 @@ pub fn longer_than_object(
             bytes.end - object.start - 1,
             object.len()
         )],
-        help: Some("a section is `[first:length]`, counted in elements, not bytes".into()),
+        is_item_too_long: true,
         ..RawFinding::new(Kind::OutOfBounds, message)
     }
 }
@@ -161,11 +266,15 @@ pub fn longer_than_object(
 /// `host_frames` gives the frame of an instruction of the host's.
 pub fn race(race: &Race, host_frames: impl Fn(usize) -> Vec<Frame>) -> RawFinding {
     let Race([(actor, accesses), (other_actor, other_accesses)]) = race;
-    let name = names(race.variable()).0;
+    let name = name_of(race.variable());
     let (whose, help) = match accesses.role {
-        Role::Host => (
-            "a nowait",
-            "wait for the construct first, with `taskwait` or a `depend` clause on both",
+        Role::Host => ("a nowait", WAIT_FIRST),
+        _ if [accesses.role, other_accesses.role].contains(&Role::RegionEnd) => {
+            ("another", "put a `taskwait` before the end of the data region")
+        }
+        _ if !actor.is_nowait() && !other_actor.is_nowait() => (
+            "another",
+            "order the host's threads or tasks that run the two, or give each its own data",
         ),
         _ => ("another", "order the two with `depend` clauses, or put a `taskwait` between them"),
     };
@@ -194,6 +303,7 @@ pub fn race(race: &Race, host_frames: impl Fn(usize) -> Vec<Frame>) -> RawFindin
         variable: race.variable().cloned(),
         other: Some(other),
         help: Some(help.into()),
+        cause: missing_wait([actor, other_actor]),
         ..RawFinding::new(Kind::Race, message)
     }
 }

@@ -4,11 +4,12 @@
 //! objects. Such an event also ends the thread's segment, which then goes into the access history.
 //! Nothing is recorded while the program is a single task that has waited for all others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 
+use simrun_events::findings::Frame;
 use simrun_sys::lock;
 
 use crate::clock::{Epoch, SyncObject, VectorClock};
@@ -20,6 +21,8 @@ use crate::runs::Recorder;
 /// with very many of them leaves room for its constructs.
 const CHAINS: usize = 1024;
 const HOST_CHAINS: usize = 256;
+/// The most frees that are kept for the nowait constructs that have yet to run.
+const KEPT_FREES: usize = 4096;
 
 /// Names a task or a parallel region. Zero names none.
 pub type Id = u64;
@@ -231,6 +234,15 @@ struct State {
     unfinished: usize,
     /// The nowait tasks among them, and whether the kernel of each has started.
     nowait: BTreeMap<Id, bool>,
+    /// The host memory that has been freed while any of them was there, the oldest first.
+    frees: VecDeque<Free>,
+}
+
+struct Free {
+    bytes: Range<usize>,
+    /// How many nowait tasks had been created by then.
+    nowait_tasks: u64,
+    stack: Vec<Frame>,
 }
 
 impl State {
@@ -307,7 +319,9 @@ impl State {
             self.tasks.entry(task.parent).and_modify(|parent| parent.clock.join(&task.clock));
         }
         self.unfinished = self.unfinished.saturating_sub(1);
-        self.nowait.remove(&id);
+        if self.nowait.remove(&id).is_some() && self.nowait.is_empty() {
+            self.frees.clear();
+        }
         if let TaskStatus::Complete(freed) = status {
             freed.into_iter().for_each(|bytes| self.history.forget(bytes));
         }
@@ -503,6 +517,42 @@ impl HappensBefore {
     /// Notes that the objects in a range are gone.
     pub fn forget(&self, bytes: Range<usize>) {
         lock(&self.state).history.forget(bytes);
+    }
+
+    /// Notes that the thread frees host memory, which a nowait construct may yet want to copy. Returns
+    /// the copies of it that have been made, and that the thread has not waited for.
+    pub fn note_free(
+        &self,
+        thread: &mut ThreadOrder,
+        bytes: &Range<usize>,
+        stack: impl FnOnce() -> Vec<Frame>,
+    ) -> Vec<(Actor, Accesses)> {
+        // Unwinding takes the dynamic loader's lock, whose holder may be waiting for this one.
+        let is_any_pending = !lock(&self.state).nowait.is_empty();
+        let stack = is_any_pending.then(stack);
+        let mut state = lock(&self.state);
+        if let Some(stack) = stack {
+            if state.frees.len() == KEPT_FREES {
+                state.frees.pop_front();
+            }
+            let nowait_tasks = self.nowait_tasks.load(Relaxed);
+            state.frees.push_back(Free { bytes: bytes.clone(), nowait_tasks, stack });
+        }
+        state.task(thread);
+        state.history.concurrent_copies(bytes, &state.tasks[&thread.current].clock)
+    }
+
+    /// The stack of a `free` of some host bytes since the thread's nowait task was created.
+    pub fn freed_since_creation(
+        &self,
+        thread: &ThreadOrder,
+        bytes: &Range<usize>,
+    ) -> Option<Vec<Frame>> {
+        let (task, state) = (thread.nowait?, lock(&self.state));
+        let since = state.frees.range(state.frees.partition_point(|it| it.nowait_tasks < task)..);
+        let mut overlapping =
+            since.filter(|it| it.bytes.start < bytes.end && bytes.start < it.bytes.end);
+        overlapping.next().map(|it| it.stack.clone())
     }
 
     /// How many nowait tasks cannot be waiting for what the thread does now. Through a dependence,

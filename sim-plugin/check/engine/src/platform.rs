@@ -18,6 +18,8 @@ pub struct Access {
     pub is_write: bool,
     /// Whether it is atomic, in which case it races with nothing.
     pub is_atomic: bool,
+    /// Whether a function that the program calls makes it, and not one of its own instructions.
+    pub is_by_call: bool,
     /// The address that its hook returns to, which identifies the instruction.
     pub caller: usize,
 }
@@ -26,7 +28,13 @@ impl Access {
     /// An access that is not atomic.
     #[inline(always)]
     pub fn new(address: usize, len: usize, is_write: bool, caller: usize) -> Self {
-        Self { address, len, is_write, is_atomic: false, caller }
+        Self { address, len, is_write, is_atomic: false, is_by_call: false, caller }
+    }
+
+    /// A read by a function such as `memcpy`.
+    #[inline(always)]
+    pub(crate) fn read_by_call(bytes: Range<usize>, caller: usize) -> Self {
+        Self { is_by_call: true, ..Self::new(bytes.start, bytes.len(), false, caller) }
     }
 
     /// The addresses of its bytes.
@@ -64,6 +72,9 @@ pub trait Platform {
 
     /// Adds the calling thread's frames to a stack.
     fn unwind(&self, stack: &mut Stack);
+
+    /// Learns that a kernel's thread has just made a mistake, which is reported when the kernel ends.
+    fn kernel_erred(&self) {}
 
     /// The number of the calling thread among those that run kernels. Its first call takes `next()`.
     fn kernel_thread_number(&self, next: impl FnOnce() -> usize) -> usize;

@@ -65,7 +65,7 @@ impl Run {
     }
 
     /// The first of its bytes in a range.
-    fn first_in(&self, bytes: Range<usize>) -> Option<usize> {
+    pub fn first_in(&self, bytes: Range<usize>) -> Option<usize> {
         let passed = (bytes.start + 1).saturating_sub(self.start + self.len);
         let index = passed.div_ceil(self.stride.max(1));
         let first = (self.start + index * self.stride).max(bytes.start);

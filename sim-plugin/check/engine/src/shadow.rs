@@ -1,5 +1,8 @@
 //! Shadow memory, which holds one byte of [`state`] for each byte of device memory.
 //!
+//! Each word of four bytes also has an *author*, a number that stands for whoever has changed it since
+//! the last copy. It means something only while a state says that one side is newer, and zero is nobody.
+//!
 //! Device addresses are divided into granules of 32 MiB. Each granule that is in use gets as many
 //! states, which are found through a table for each address space. Tables and states are handed out
 //! from one [`Storage`] as they are needed, so the storage can be as small as the limits on the process
@@ -68,9 +71,42 @@ pub mod state {
     }
 }
 
+/// Which of the bytes near a load are live and defined. They show whether the load may be one piece of
+/// the copy of a struct.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Nearby([u64; 2 * Self::REACH / 64]);
+
+impl Nearby {
+    const REACH: usize = 256;
+
+    /// The bytes that count as near an address.
+    pub fn around(address: usize) -> Range<usize> {
+        address.saturating_sub(Self::REACH)..address + Self::REACH
+    }
+
+    /// Adds such bytes from an offset, which may wrap around. Those with the flag `undefined` are not set.
+    pub fn add(&mut self, offset: usize, states: &[u8], undefined: u8) {
+        for (state, bit) in states.iter().zip(offset.wrapping_add(Self::REACH)..) {
+            self.0[bit / 64] |=
+                u64::from(state & (state::LIVE | undefined) == state::LIVE) << (bit % 64);
+        }
+    }
+
+    /// The offsets of those that are set.
+    pub fn offsets(&self) -> Vec<isize> {
+        let bits = (0..2 * Self::REACH).filter(|bit| self.0[bit / 64] >> (bit % 64) & 1 != 0);
+        bits.map(|bit| bit as isize - Self::REACH as isize).collect()
+    }
+}
+
 const GRANULE: usize = 32 << 20;
-/// A page of zeros follows each granule's states, so that an access across its end is noticed.
-const STRIDE: usize = GRANULE + PAGE;
+/// The bytes that share an author.
+pub const WORD: usize = 4;
+/// A page of zeros follows each granule's states, so that an access across its end is noticed. The
+/// authors come after that.
+const AUTHORS: usize = GRANULE + PAGE;
+const STRIDE: usize = AUTHORS + GRANULE / WORD;
 const TABLE_LEN: usize = (1 << 47) / GRANULE;
 /// The offset of each granule's states, or zero. A table takes as much room as one granule's states.
 type Table = [AtomicUsize; TABLE_LEN];
@@ -195,8 +231,24 @@ pub struct Piece<'a> {
     pub address: usize,
     /// A state for each byte.
     pub states: &'a mut [u8],
+    /// An author for each word that has any of the bytes.
+    pub authors: &'a mut [u8],
     /// Whether the bytes lie among allocations, where a byte that is not live is out of bounds.
     pub is_heap: bool,
+}
+
+/// The authors of `len` bytes at an address, whose first state is at `state`.
+///
+/// # Safety
+/// [`AddressSpace::state`] must have given that, and the bytes must be some, in one granule.
+#[inline(always)]
+pub unsafe fn authors_at<'a>(state: *mut u8, address: usize, len: usize) -> &'a mut [u8] {
+    let offset = address % GRANULE;
+    let words = offset / WORD..(offset + len).div_ceil(WORD);
+    // SAFETY: a granule's authors lie at this distance from its states, and any value is an author.
+    unsafe {
+        std::slice::from_raw_parts_mut(state.sub(offset).add(AUTHORS + words.start), words.len())
+    }
 }
 
 impl AddressSpace {
@@ -229,8 +281,10 @@ impl AddressSpace {
             let (first, is_heap) = self.state(address)?;
             let len = end.min((granule + 1) * GRANULE) - address;
             // SAFETY: these lie in one granule's states, and any value is a state.
-            let states = unsafe { std::slice::from_raw_parts_mut(first, len) };
-            Some(Piece { address, states, is_heap })
+            let (states, authors) = unsafe {
+                (std::slice::from_raw_parts_mut(first, len), authors_at(first, address, len))
+            };
+            Some(Piece { address, states, authors, is_heap })
         })
     }
 
@@ -242,7 +296,7 @@ impl AddressSpace {
             let used = memory.header().granules_used.fetch_add(1, Relaxed);
             let has_room =
                 memory.start + ShadowMemory::bytes_for(used + 1) <= memory.storage.addresses().end;
-            if has_room { Ok(ShadowMemory::bytes_for(used)) } else { Err(used * STRIDE) }
+            if has_room { Ok(ShadowMemory::bytes_for(used)) } else { Err(used * GRANULE) }
         };
         let is_unset = |slot: &&AtomicUsize| slot.load(Relaxed) == 0;
         if let Some(table) = memory.header().tables.get(self.id.0).filter(is_unset) {
@@ -260,7 +314,10 @@ impl AddressSpace {
 
     /// Sets a range's states to zero, so that its bytes are no longer live.
     pub fn clear(&self, bytes: Range<usize>) {
-        self.pieces(bytes).for_each(|piece| self.memory.storage.zero(piece.states));
+        for Piece { states, authors, .. } in self.pieces(bytes) {
+            self.memory.storage.zero(states);
+            self.memory.storage.zero(authors);
+        }
     }
 
     /// Marks the live bytes at some offsets from `start` as undefined.

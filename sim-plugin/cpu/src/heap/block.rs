@@ -8,7 +8,8 @@ use simrun_plugin_api::Allocation;
 
 use super::space::Space;
 
-/// The most bytes on each side of an allocation that are checked when it is freed.
+/// The most bytes before an allocation that are its canary. The canary after it reaches to the guard
+/// page, or to the end of its slot.
 pub const CANARY_BYTES: usize = 64;
 /// At most this much of each end of an allocation is poisoned, since writing poison commits real
 /// memory.
@@ -52,12 +53,12 @@ impl Block {
         self.start.saturating_sub(address).max((address + 1).saturating_sub(self.start + self.size))
     }
 
-    /// The start in the program's view and the length of each canary, up to `reach` bytes of it.
+    /// The start in the program's view and the length of each canary, with up to `reach` bytes of the
+    /// one before the block.
     #[inline(always)]
     fn canaries(&self, space: &Space, reach: usize) -> [(*mut u8, usize); 2] {
         let before = reach.min(self.start - self.floor);
-        let (start, after) =
-            (space.view(self.start), reach.min(self.limit - self.start - self.size));
+        let (start, after) = (space.view(self.start), self.limit - self.start - self.size);
         [(start.wrapping_sub(before), before), (start.wrapping_add(self.size), after)]
     }
 
@@ -89,7 +90,7 @@ impl Block {
         }
     }
 
-    /// Whether up to `reach` bytes of each canary are as they were.
+    /// Whether the canary after it and up to `reach` bytes of the one before it are as they were.
     ///
     /// # Safety
     /// The block must be one of `space`, and not yet free for reuse.
@@ -100,8 +101,7 @@ impl Block {
         unsafe { is_poison(before, reach) && is_poison(after, reach) }
     }
 
-    /// Checks up to `reach` bytes of each canary. It repairs any damage, so that each is reported
-    /// only once.
+    /// Checks the same bytes. It repairs any damage, so that each is reported only once.
     ///
     /// # Safety
     /// As for `is_intact`.

@@ -128,6 +128,10 @@ impl Large {
         (self.addresses.start..self.next).contains(&address)
     }
 
+    pub fn live_blocks(&self) -> impl Iterator<Item = Block> {
+        self.extents.values().filter_map(|extent| extent.block).filter(|block| block.live)
+    }
+
     pub fn block_at(&self, address: usize) -> Option<Block> {
         let (start, extent) = self.extents.range(..=address).next_back()?;
         extent.block.filter(|_| address - start < extent.len + GUARD_BYTES)

@@ -21,8 +21,8 @@ pub use small::GUARDS;
 use small::{FreeLists, Slot, Small};
 pub use space::{Layout, RESERVE, Space};
 
-/// How many bytes of each canary are checked after a kernel. A loop that overruns its data writes
-/// those nearest to it first.
+/// How many bytes before an allocation are checked after each kernel. A loop that starts too early
+/// writes those nearest to it.
 const NEAREST_BYTES: usize = 8;
 
 /// The heap's use and its free lists. They share one lock, because each atomic operation shows in
@@ -212,6 +212,14 @@ impl Heap {
             }
         }
         None
+    }
+
+    /// Checks the canaries of all live allocations, since some are never freed.
+    pub fn damage_anywhere(&self) -> Vec<Damage> {
+        let (_state, large) = (lock(&self.state), lock(&self.large));
+        let blocks = self.small.live_blocks().chain(large.live_blocks());
+        // SAFETY: no block is freed while both locks are held.
+        blocks.filter_map(|block| unsafe { block.inspect(&self.space, CANARY_BYTES) }).collect()
     }
 
     #[inline(always)]

@@ -110,6 +110,14 @@ impl Small {
         self.slabs.get(index)?.get()?.slot_at(address)
     }
 
+    /// Slabs and their slots are taken in order, so the search ends at the first that is unused.
+    pub fn live_blocks(&self) -> impl Iterator<Item = Block> {
+        let blocks = self.slabs.iter().map_while(OnceLock::get).flat_map(|slab| {
+            (slab.start..).step_by(slab.class.stride).map_while(|at| slab.slot_at(at)?.block())
+        });
+        blocks.filter(|block| block.live)
+    }
+
     /// Returns `None` if the request is too large, or no slot can be had.
     #[inline(always)]
     pub fn allocate(

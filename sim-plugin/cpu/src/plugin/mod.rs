@@ -264,6 +264,10 @@ impl Device for SimDevice {
             return Ok(());
         }
         let Parts { modules, engine, memory } = self.usable()?;
+        // Images are unloaded when the program ends, which is the last chance for data that stays.
+        for damage in memory.heap.damage_anywhere() {
+            findings::report(|| findings::damage(damage));
+        }
         modules.unload(module, engine, memory)
     }
 

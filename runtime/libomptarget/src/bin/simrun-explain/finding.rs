@@ -2,15 +2,20 @@
 
 use std::path::Path;
 
-use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace};
+use simrun_events::file_name;
+use simrun_events::findings::{Finding, RawFinding, SourceFrame, SourcePlace, Variable};
 
 use simrun_image::{KERNEL_PREFIX, KernelName};
 
+use crate::source::{Source, root};
 use crate::symbols::{Symbols, demangle};
+use crate::uses::Use;
 use crate::{advice, gpu, race};
 
 /// A path with one of these in it is a header or a library of the system's or of the compiler's.
-const SYSTEM_SOURCES: [&str; 9] = [
+const SYSTEM_SOURCES: [&str; 11] = [
+    "/usr/local/include/",
+    "/boost/test/",
     "/libgomp/",
     "/usr/include/",
     "/include/c++/",
@@ -22,12 +27,25 @@ const SYSTEM_SOURCES: [&str; 9] = [
     "/libgfortran/",
 ];
 
+/// The starts of the names of the files of test frameworks, which projects often keep beside their own.
+const TEST_FRAMEWORKS: [&str; 10] = [
+    "gtest.",
+    "gtest-",
+    "gmock.",
+    "gmock-",
+    "catch.hpp",
+    "catch_amalgamated.",
+    "doctest.h",
+    "unity.c",
+    "cmocka.",
+    "CuTest.c",
+];
+
 /// What follows a function's name in the names of the regions that clang and GCC outline from it.
 const OUTLINED: [&str; 4] =
     [".omp_outlined", "_$_omp_outlined", "_omp_outlined", gpu::GCC_OUTLINED];
 
-pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
-    let mut symbols = Symbols::default();
+pub fn of(mut raw: RawFinding, pid: u32, symbols: &mut Symbols) -> Finding {
     let callers = symbols.stack(&raw.callers);
     let mut stack = gpu::stack(&raw.source_stack, &callers);
     stack.extend(symbols.stack(&raw.stack));
@@ -40,7 +58,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         raw.construct = file
             .zip(KernelName::parse(kernel))
             .map(|(file, name)| SourcePlace { file, line: name.line });
-        (raw.callers, raw.pointer_holders) = Default::default();
+        (raw.callers, raw.host_pointers) = Default::default();
     }
     let callers = if raw.callers.is_empty() { Vec::new() } else { callers };
     let other_stack = (raw.other.as_ref())
@@ -52,19 +70,30 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
     let gcc_kernel = gpu::gcc_kernel(&raw.source_stack);
     let caller = || Some(innermost_place(&callers).filter(|_| gcc_kernel.is_some())?.0);
     let construct = located(&raw.construct).or_else(caller);
-    let (place, column) = (innermost_place(&stack))
-        .or(construct.clone().map(|place| (place, None)))
-        .or(innermost_place(&callers).filter(|_| stack.is_empty()))
-        .unzip();
     let other = (other_stack.as_deref().and_then(innermost_place).map(|(place, _)| place))
         .or_else(|| located(&raw.other.as_ref()?.construct));
     let mut variable = raw.variable.clone().and_then(gpu::in_terms_of_source);
+    let mut mapping_stack = symbols.stack(&raw.mapped_by);
     if let Some(variable) = &mut variable {
-        let mapped_by = innermost_place(&symbols.stack(&raw.mapped_by)).map(|(place, _)| place);
-        variable.mapped_at = located(&variable.mapped_at).or(mapped_by);
+        let mapped_by = innermost_place(&mapping_stack).map(|(place, _)| place);
+        let whole_path = |place| locate(place, all().chain(&mapping_stack));
+        variable.mapped_at = variable.mapped_at.as_ref().map(whole_path).or(mapped_by);
         let symbol = || symbols.variable_at(raw.host_data.as_ref()?, variable.bytes);
         variable.name = variable.name.take().or_else(symbol);
     }
+    // While the function that has mapped the data is running, the place of its construct says it all.
+    if mapping_stack.first().is_some_and(|mapper| all().any(|it| it.function == mapper.function)) {
+        mapping_stack.clear();
+    }
+    let without_column = |place: Option<&SourcePlace>| Some((place?.clone(), None));
+    let (place, column) = (only_write(&raw, construct.as_ref(), variable.as_ref()))
+        .or(innermost_place(&stack))
+        .or(without_column(construct.as_ref()))
+        .or(innermost_place(&callers).filter(|_| stack.is_empty()))
+        .or(without_column(
+            other.as_ref().or(variable.as_ref().and_then(|it| it.mapped_at.as_ref())),
+        ))
+        .unzip();
     let mut finding = Finding {
         kind: raw.kind,
         message: raw.message.clone(),
@@ -75,6 +104,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         kernel: kernel.or(gcc_kernel),
         construct,
         variable,
+        mapping_stack: tidy(mapping_stack.into_iter()),
         other,
         is_within_kernel: raw.kernel_race.is_some(),
         stack: tidy(all().cloned()),
@@ -83,7 +113,7 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
         pids: vec![pid],
         rendered: String::new(),
     };
-    finding.help = raw.help.clone().or_else(|| advice::fix(&finding, &raw));
+    finding.help = raw.help.clone().or_else(|| advice::fix(&finding, &raw, symbols));
     if finding.is_within_kernel {
         race::explain(&mut finding, &raw);
         if let Some(name) = finding.variable.as_ref().and_then(|it| it.name.as_ref()) {
@@ -96,8 +126,33 @@ pub fn of(mut raw: RawFinding, pid: u32) -> Finding {
     finding
 }
 
+/// A damaged canary does not show which statement wrote to it. That is plain if the kernel's source has
+/// just one statement that writes to the data, and hands the data to nobody else.
+fn only_write(
+    raw: &RawFinding,
+    construct: Option<&SourcePlace>,
+    variable: Option<&Variable>,
+) -> Option<(SourcePlace, Option<u32>)> {
+    let SourcePlace { file, line } =
+        construct.filter(|_| raw.is_damaged_canary && !raw.stack.is_empty())?;
+    let (source, name) = (Source::read(file)?, root(variable?.name.as_ref()?));
+    let uses = source.uses(name, source.target_region(*line)?);
+    let is_handed_on = |it: &Use| it.is_whole() || source.text(it.target.start - 1) == "&";
+    let [write] = uses.iter().filter(|it| it.writes() || is_handed_on(it)).collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let token = &source.tokens[write.target.start];
+    write
+        .writes()
+        .then(|| (SourcePlace { file: file.clone(), line: token.lines.start }, Some(token.column)))
+}
+
 pub fn is_users_source(file: &str) -> bool {
-    !SYSTEM_SOURCES.iter().any(|part| file.contains(part))
+    let name = file_name(file);
+    let is_framework = TEST_FRAMEWORKS.iter().any(|start| name.starts_with(start))
+        || name.starts_with("catch_") && file.contains("/catch2/");
+    !is_framework && !SYSTEM_SOURCES.iter().any(|part| file.contains(part))
 }
 
 /// The innermost line of the user's own source, with its column.
@@ -146,7 +201,9 @@ fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
         frame
     };
     let mut frames: Vec<_> = stack.map(rename).collect();
-    frames.dedup_by(|outer, inner| outer.is_outlined && outer.function == inner.function);
+    frames.dedup_by(|outer, inner| {
+        outer.function == inner.function && (outer.is_outlined || outer.line == inner.line)
+    });
     frames
 }
 

@@ -6,19 +6,23 @@
 mod advice;
 mod finding;
 mod gpu;
-mod padding;
+mod harmless;
+mod machine_code;
 mod pointer;
 mod race;
 mod render;
+mod scalar;
 mod source;
+mod spelling;
 mod symbols;
+mod types;
 mod uses;
 
 use std::io;
 use std::os::unix::process::parent_id;
 use std::process::ExitCode;
 
-use simrun_events::findings::{Request, Suppressions, Verdict};
+use simrun_events::findings::{Key, Request, Suppressions, Verdict};
 
 fn main() -> ExitCode {
     let Ok(request) = serde_json::from_reader(io::stdin().lock()) else {
@@ -29,21 +33,32 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn judge(Request { raw, shown, suppressions }: Request) -> Verdict {
-    if raw.may_be_padding && padding::is_struct_copy(&raw.stack) || race::may_be_atomic_read(&raw) {
+fn judge(Request { raw, shown, has_known_cause, suppressions }: Request) -> Verdict {
+    let mut symbols = symbols::Symbols::default();
+    let raw = if raw.implicit_scalars.is_empty() {
+        Some(raw)
+    } else {
+        scalar::confirm(raw, &mut symbols)
+    };
+    let Some(raw) = raw else { return Verdict::Harmless };
+    if harmless::is_harmless_load(&raw, &mut symbols) || race::may_be_atomic_read(&raw) {
         return Verdict::Harmless;
     }
     let other = raw.other.as_ref().map(|other| other.label.clone());
     let is_crash = raw.fails_operation;
-    let mut finding = finding::of(raw, parent_id());
+    let mut finding = finding::of(raw, parent_id(), &mut symbols);
     match suppressions.map(|path| Suppressions::load(path.as_ref())) {
-        Some(Ok(rules)) if rules.cover(&finding) => return Verdict::Suppressed,
+        Some(Ok(rules)) if rules.cover(&finding) => return Verdict::Suppressed(finding.variable),
         Some(Err(cause)) => anstream::eprintln!("simrun: warning: {cause}"),
         _ => {}
     }
     // The checker may have shown the access that then crashed, and it has its own name for the data.
     let key = finding.key();
-    if shown.iter().any(|it| it.place == key.place && (is_crash || it.variable == key.variable)) {
+    let is_same = |it: &Key| it.place == key.place && (is_crash || it.variable == key.variable);
+    // A line that is reached from another caller may be an accessor, which unrelated mistakes go through.
+    let is_other_call =
+        |it: &Key| it.line == key.line && it.variable == key.variable && it.place != key.place;
+    if has_known_cause && !shown.iter().any(is_other_call) || shown.iter().any(is_same) {
         return Verdict::Repeat(Box::new(finding));
     }
     let styled = render::render(&finding, other.as_deref());

@@ -16,7 +16,7 @@ struct Mark {
     label: String,
 }
 
-/// The text, with colours. `other` says what the other party to a race did.
+/// The text, with colours. `other` says what the other party did.
 pub fn render(finding: &Finding, other: Option<&str>) -> String {
     let title = Level::ERROR.with_name("simrun: error").primary_title(&finding.message);
     let mut group = Group::with_title(title.id(finding.kind.to_string()));
@@ -117,9 +117,11 @@ fn notes(finding: &Finding) -> Vec<String> {
         let region = describe_kernel(kernel).map(|it| format!(", {it}")).unwrap_or_default();
         notes.push(format!("the kernel is {kernel}{region}"));
     }
-    if !finding.stack.is_empty() {
-        let frames = finding.stack.iter().map(|frame| format!("\n  {}", describe_frame(frame)));
-        notes.push(format!("the stack:{}", frames.collect::<String>()));
+    let stacks =
+        [("the stack", &finding.stack), ("the stack when it was mapped", &finding.mapping_stack)];
+    for (title, stack) in stacks.into_iter().filter(|(_, stack)| !stack.is_empty()) {
+        let frames = stack.iter().map(|frame| format!("\n  {}", describe_frame(frame)));
+        notes.push(format!("{title}:{}", frames.collect::<String>()));
     }
     notes
 }

@@ -27,6 +27,20 @@ pub struct Token {
 pub struct Source {
     pub tokens: Vec<Token>,
     pub is_fortran: bool,
+    /// Whether it is known to be C, in which a function cannot change a variable that it is given.
+    pub is_c: bool,
+    /// The line of each `#if`, `#else` and `#endif`, and how it changes the depth of their nesting.
+    conditionals: Vec<(u32, i32)>,
+}
+
+pub fn is_fortran_file(path: &str) -> bool {
+    Path::new(path).extension().is_some_and(|it| it.to_string_lossy().starts_with(['f', 'F']))
+}
+
+/// The variable that an expression starts with.
+pub fn root(expression: &str) -> &str {
+    let expression = expression.strip_prefix("this->").unwrap_or(expression);
+    expression.split(|character| !is_word(character)).next().unwrap_or_default()
 }
 
 pub fn is_word(character: char) -> bool {
@@ -105,16 +119,20 @@ impl Source {
     /// There is none for Fortran's fixed form, whose comments and continuation lines would be misread.
     pub fn read(path: &str) -> Option<Self> {
         let extension = Path::new(path).extension().unwrap_or_default().to_ascii_lowercase();
-        let is_fortran = match extension.to_str()? {
-            "f" | "for" | "ftn" | "fpp" | "f77" => return None,
-            other => other.starts_with('f'),
-        };
-        Some(Self::new(&String::from_utf8_lossy(&std::fs::read(path).ok()?), is_fortran))
+        if matches!(extension.to_str()?, "f" | "for" | "ftn" | "fpp" | "f77") {
+            return None;
+        }
+        let text = std::fs::read(path).ok()?;
+        Some(Self {
+            is_c: path.ends_with(".c"),
+            ..Self::new(&String::from_utf8_lossy(&text), is_fortran_file(path))
+        })
     }
 
     pub fn new(text: &str, is_fortran: bool) -> Self {
         let text = if is_fortran { text.to_lowercase() } else { text.to_owned() };
-        let (mut tokens, mut in_comment) = (Vec::<Token>::new(), false);
+        let (mut tokens, mut in_comment, mut conditionals) =
+            (Vec::<Token>::new(), false, Vec::new());
         // The logical line so far, and whether it is for the preprocessor or a directive.
         let (mut logical, mut is_special) = (Vec::<Token>::new(), false);
         for (line, number) in text.lines().zip(1..) {
@@ -145,7 +163,14 @@ impl Source {
                     .drain(..)
                     .map(|it| it.text)
                     .skip_while(|it| it == "#" || it == "pragma");
-                let text = words.next().filter(|it| it == "omp" || it == "acc");
+                let text = words.next();
+                conditionals.extend(match text.as_deref().unwrap_or_default() {
+                    "if" | "ifdef" | "ifndef" => Some((first_line, 1)),
+                    "else" | "elif" | "elifdef" | "elifndef" => Some((first_line, 0)),
+                    "endif" => Some((first_line, -1)),
+                    _ => None,
+                });
+                let text = text.filter(|it| it == "omp" || it == "acc");
                 let (lines, directive) = (first_line..number + 1, Some(words.collect()));
                 tokens.extend(text.map(|text| Token { text, lines, column: 1, directive }));
             } else {
@@ -153,7 +178,7 @@ impl Source {
                 tokens.extend(is_fortran.then(|| token((";", line.len() as u32 + 1))));
             }
         }
-        Self { tokens, is_fortran }
+        Self { tokens, is_fortran, is_c: false, conditionals }
     }
 
     /// The text of a token, which is empty beyond either end.
@@ -176,6 +201,91 @@ impl Source {
         let tokens = self.tokens[self.on_line(line)].iter();
         let mut words = tokens.flat_map(|it| it.directive.iter().flatten().chain([&it.text]));
         words.any(|word| word.contains(part))
+    }
+
+    /// The tokens of the target construct whose directive is on a line.
+    pub fn target_region(&self, line: u32) -> Option<Range<usize>> {
+        let start = self.on_line(line).find(|at| self.tokens[*at].has(&["target"]))?;
+        Some(start..self.end_of(start))
+    }
+
+    /// Whether a token is a name in capitals, as macros are by custom.
+    pub fn may_be_macro(&self, at: usize) -> bool {
+        let text = self.text(at);
+        is_name(text) && text.len() > 1 && !text.contains(char::is_lowercase)
+    }
+
+    /// Whether the preprocessor keeps a later token whenever it keeps an earlier one.
+    pub fn is_compiled_with(&self, earlier: usize, later: usize) -> bool {
+        let lines = self.tokens[earlier].lines.start..self.tokens[later].lines.start;
+        let mut between = self.conditionals.iter().filter(|(line, _)| lines.contains(line));
+        let step = |depth: i32, (_, change): &(u32, i32)| {
+            (depth > 0 || *change != 0).then(|| (depth + change).max(0))
+        };
+        between.try_fold(0, step) == Some(0)
+    }
+
+    /// The opening braces around a token, the innermost first.
+    fn braces_around(&self, at: usize) -> impl Iterator<Item = usize> {
+        let mut depth = 0;
+        (0..at).rev().filter(move |at| {
+            depth += i32::from(self.text(*at) == "}") - i32::from(self.text(*at) == "{");
+            let is_around = depth < 0;
+            depth = depth.max(0);
+            is_around
+        })
+    }
+
+    /// The token after the block that a token lies in.
+    pub fn end_of_block(&self, at: usize) -> Option<usize> {
+        self.braces_around(at).next().map(|brace| self.skip(brace))
+    }
+
+    /// The tokens of the innermost function, lambda or procedure around a token, with its parameters.
+    pub fn function_around(&self, at: usize) -> Option<Range<usize>> {
+        if self.is_fortran {
+            let is_limit = |at: &usize| {
+                matches!(self.text(*at), "program" | "subroutine" | "function" | "contains")
+            };
+            let end = (at..self.tokens.len()).find(is_limit).unwrap_or(self.tokens.len());
+            return Some((0..at).rfind(is_limit).unwrap_or(0)..end);
+        }
+        let head = |brace: usize| {
+            // A `for` has semicolons of its own in its brackets.
+            let closes = |at: &usize| self.text(*at) == "(" && self.skip(*at) == brace;
+            let opening = (self.text(brace.wrapping_sub(1)) == ")")
+                .then(|| (0..brace).rfind(closes))
+                .flatten();
+            let keyword = self.text(opening.unwrap_or(brace).wrapping_sub(1));
+            let is_block = self.start_of_statement(brace) == brace
+                || matches!(
+                    keyword,
+                    "for" | "while" | "if" | "constexpr" | "switch" | "else" | "do" | "try"
+                );
+            (!is_block).then(|| self.start_of_statement(opening.unwrap_or(brace))..self.skip(brace))
+        };
+        self.braces_around(at).find_map(head)
+    }
+
+    /// The token after the `if` statement that starts at a token, with all its branches.
+    pub fn end_of_if(&self, start: usize) -> usize {
+        let opens = |at: usize| self.text(at) == "if" && self.text(self.skip(at + 1)) == "then";
+        match self.is_fortran {
+            false => self.end_of(start),
+            true if !opens(start) => self.end_of_expression(start),
+            true => {
+                let mut depth = 0;
+                let mut tokens = start..self.tokens.len();
+                let last = tokens.find(|at| {
+                    let closes =
+                        self.text(*at) == "endif" || self.texts(*at..at + 2) == ["end", "if"];
+                    depth +=
+                        i32::from(opens(*at) && self.text(at - 1) != "else") - i32::from(closes);
+                    depth == 0
+                });
+                last.unwrap_or(self.tokens.len())
+            }
+        }
     }
 
     /// Whether the last directive before a token is OpenACC's.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use addr2line::gimli::{Dwarf, EndianSlice, LittleEndian};
+use addr2line::gimli::{self, EndianSlice, LittleEndian, SectionId};
 use goblin::elf::section_header::SHF_COMPRESSED;
 use goblin::elf::sym::{STT_OBJECT, Sym};
 use goblin::elf::{Elf, header};
@@ -33,10 +33,13 @@ pub fn demangle(symbol: &str) -> String {
     }
 }
 
+pub type Bytes = EndianSlice<'static, LittleEndian>;
+pub type Dwarf = gimli::Dwarf<Bytes>;
+
 struct Object {
     bytes: &'static [u8],
     elf: Elf<'static>,
-    lines: Option<addr2line::Context<EndianSlice<'static, LittleEndian>>>,
+    lines: Option<addr2line::Context<Bytes>>,
 }
 
 /// The objects read so far, by path and by whether their device image is meant.
@@ -58,9 +61,7 @@ impl Symbols {
 
     /// The name of the static variable that consists of just these bytes of an object.
     pub fn variable_at(&mut self, data: &Frame, bytes: usize) -> Option<String> {
-        let object =
-            self.0.entry((data.object.clone(), false)).or_insert_with(|| Object::read(data));
-        let (elf, start) = (&object.as_ref()?.elf, data.offset as u64);
+        let (elf, start) = (&self.object(data)?.elf, data.offset as u64);
         let is_exact =
             |it: &Sym| (it.st_type(), it.st_value, it.st_size) == (STT_OBJECT, start, bytes as u64);
         let name = elf.strtab.get_at(elf.syms.iter().find(is_exact)?.st_name)?;
@@ -69,32 +70,24 @@ impl Symbols {
         Some(simrun_image::unqualified_fortran_name(name).unwrap_or_else(|| demangle(name)))
     }
 
-    /// The offsets of the other calls into the PLT, where the hooks are, that lie near a frame's call.
-    /// [`Self::stack`] must have read the frame's object.
-    ///
-    /// This looks for the opcode without decoding the instructions around it. A stray byte of that
-    /// value counts only if the four bytes after it also happen to be the distance to the PLT.
-    pub fn calls_near(&self, frame: &Frame) -> Vec<usize> {
-        const CALL: u8 = 0xe8;
-        const REACH: usize = 128;
-        let Some(Some(Object { bytes, elf, .. })) =
-            self.0.get(&(frame.object.clone(), frame.in_image))
-        else {
-            return vec![];
-        };
-        let section_at = |address: usize| {
-            elf.section_headers.iter().find(|it| it.is_alloc() && it.vm_range().contains(&address))
-        };
-        let is_call = |last: &usize| {
-            let start = last.checked_sub(4)?;
-            let in_file =
-                section_at(start).map(|it| start - it.sh_addr as usize + it.sh_offset as usize)?;
-            let &[CALL, a, b, c, d] = bytes.get(in_file..in_file + 5)? else { return None };
-            let target = (last + 1).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]) as isize);
-            Some(elf.shdr_strtab.get_at(section_at(target)?.sh_name)?.starts_with(".plt"))
-        };
-        let near = frame.offset.saturating_sub(REACH)..frame.offset + REACH;
-        near.filter(|last| *last != frame.offset && is_call(last) == Some(true)).collect()
+    /// The offset at which a frame's function starts, and its machine code.
+    pub fn function_at(&mut self, frame: &Frame) -> Option<(usize, &'static [u8])> {
+        let Object { bytes, elf, .. } = self.object(frame)?;
+        let symbol = function_at(elf, frame.offset as u64)?.0;
+        let (start, section) =
+            (symbol.st_value as usize, elf.section_headers.get(symbol.st_shndx)?);
+        let in_file = start.checked_sub(section.sh_addr as usize)? + section.sh_offset as usize;
+        Some((start, bytes.get(in_file..in_file + symbol.st_size as usize)?))
+    }
+
+    /// The debug information of a frame's executable or library.
+    pub fn dwarf(&mut self, frame: &Frame) -> Option<Dwarf> {
+        self.object(frame).and_then(|object| dwarf(&object.elf, object.bytes))
+    }
+
+    fn object(&mut self, frame: &Frame) -> Option<&Object> {
+        let object = self.0.entry((frame.object.clone(), frame.in_image));
+        object.or_insert_with(|| Object::read(frame)).as_ref()
     }
 
     fn at(&mut self, frame: &Frame) -> Vec<SourceFrame> {
@@ -103,11 +96,10 @@ impl Symbols {
             on_device: frame.in_image,
             ..SourceFrame::default()
         };
-        let object = self.0.entry((frame.object.clone(), frame.in_image));
-        let Some(object) = object.or_insert_with(|| Object::read(frame)) else { return vec![bare] };
+        let Some(object) = self.object(frame) else { return vec![bare] };
         let address = frame.offset as u64;
-        let symbol = object.symbol_at(address);
-        let start = symbol.map_or(address, |(start, _)| start);
+        let symbol = function_at(&object.elf, address);
+        let start = symbol.map_or(address, |(symbol, _)| symbol.st_value);
         let with_line = (address.saturating_sub(LOOK_BACK).max(start)..=address)
             .rev()
             .map(|address| object.source_at(address, &bare))
@@ -131,20 +123,7 @@ impl Object {
             bytes = device_image(section(&Elf::parse(bytes).ok()?, bytes, ".llvm.offloading")?)?;
         }
         let elf = Elf::parse(bytes).ok()?;
-        let dwarf = Dwarf::load(|id| {
-            let bytes = section(&elf, bytes, id.name()).unwrap_or_default();
-            Ok::<_, ()>(EndianSlice::new(bytes, LittleEndian))
-        });
-        Some(Self { lines: addr2line::Context::from_dwarf(dwarf.ok()?).ok(), elf, bytes })
-    }
-
-    fn symbol_at(&self, address: u64) -> Option<(u64, &str)> {
-        let Elf { syms, strtab, dynsyms, dynstrtab, .. } = &self.elf;
-        [(syms, strtab), (dynsyms, dynstrtab)].into_iter().find_map(|(symbols, names)| {
-            let symbol = (symbols.iter())
-                .find(|it| it.is_function() && address.wrapping_sub(it.st_value) < it.st_size)?;
-            Some((symbol.st_value, names.get_at(symbol.st_name)?))
-        })
+        Some(Self { lines: addr2line::Context::from_dwarf(dwarf(&elf, bytes)?).ok(), elf, bytes })
     }
 
     fn has_symbol(&self, name: &str) -> bool {
@@ -166,6 +145,21 @@ impl Object {
         };
         std::iter::from_fn(|| found.next().ok()?).map(describe).collect()
     }
+}
+
+fn dwarf(elf: &Elf<'_>, bytes: &'static [u8]) -> Option<Dwarf> {
+    let section = |id: SectionId| section(elf, bytes, id.name()).unwrap_or_default();
+    Dwarf::load(|id| Ok::<_, ()>(EndianSlice::new(section(id), LittleEndian))).ok()
+}
+
+/// The symbol of the function that holds an address, and its name.
+fn function_at<'a>(elf: &Elf<'a>, address: u64) -> Option<(Sym, &'a str)> {
+    let Elf { syms, strtab, dynsyms, dynstrtab, .. } = elf;
+    [(syms, strtab), (dynsyms, dynstrtab)].into_iter().find_map(|(symbols, names)| {
+        let symbol = (symbols.iter())
+            .find(|it| it.is_function() && address.wrapping_sub(it.st_value) < it.st_size)?;
+        Some((symbol, names.get_at(symbol.st_name)?))
+    })
 }
 
 fn section<'a>(elf: &Elf<'_>, bytes: &'a [u8], name: &str) -> Option<&'a [u8]> {

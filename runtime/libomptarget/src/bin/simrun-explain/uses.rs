@@ -101,7 +101,7 @@ impl Source {
         ))
     }
 
-    fn starts_statement(&self, at: usize) -> bool {
+    pub fn starts_statement(&self, at: usize) -> bool {
         let before = |distance: usize| self.text(at.wrapping_sub(distance));
         self.start_of_statement(at) == at
             || matches!(before(1), ")" | "else" | "do")

@@ -270,7 +270,20 @@ fn each_kind_of_synchronisation_orders_what_it_should() {
 #[test]
 fn accesses_to_two_objects_at_one_address_do_not_race() {
     check(
-        [Malloc(ALL_A), nowait(target(ToFrom, [WRITE])), Free(A), Malloc(ALL_A), Host(READ)],
-        &[],
+        [
+            Malloc(ALL_A),
+            nowait(target(ToFrom, [WRITE])),
+            Free(A),
+            Malloc(ALL_A),
+            Host(READ),
+            Free(A),
+        ],
+        &["race: the host frees `a`"],
     );
+}
+
+#[test]
+fn memory_may_be_freed_once_its_nowait_copies_have_been_waited_for() {
+    check([Malloc(ALL_A), nowait(target(ToFrom, [WRITE])), Sync(TaskwaitEnd), Free(A)], &[]);
+    check([Malloc(ALL_A), Enter(To, ALL_A), nowait(target(ToFrom, [WRITE])), Free(A)], &[]);
 }

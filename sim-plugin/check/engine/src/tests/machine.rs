@@ -397,7 +397,7 @@ impl<'a> Machine<'a> {
         let place = |this: &mut Self, host| if on_device { this.translate(host) } else { host };
         let check = |this: &mut Self, host, len, is_write, is_atomic| {
             let address = place(this, host);
-            let access = Access { address, len, is_write, is_atomic, caller };
+            let access = Access { is_atomic, ..Access::new(address, len, is_write, caller) };
             let device = &this.devices[this.device as usize];
             match (on_device, len) {
                 (true, 1) if !is_atomic => device.access_of::<1>(address, is_write, caller),

@@ -262,7 +262,7 @@ impl Context<'_> {
         let undefined = self.check_definedness(warp, access);
         let lanes = warp.active & lanes_where(|lane| window_at(addresses.0[lane]) != LOCAL_WINDOW);
         if let Some(observer) = &grid.observer {
-            self.observe(&**observer, access, lanes, undefined.is_none());
+            self.observe(&**observer, access, lanes);
         }
         // Below that height, each thread's stack has its own copy of variables that are meant to be one.
         let is_meant_to_be_shared =

@@ -27,23 +27,17 @@ pub struct GlobalAccess {
     pub kind: AccessKind,
     /// Whether that was atomic.
     pub is_atomic: bool,
-    /// Whether one lane has loaded poison and uses it, though the engine takes the bytes for defined.
-    /// They are undefined all the same if the host has copied them from undefined ones.
+    /// Whether one lane has loaded poison and uses it. Even where the engine takes such bytes for
+    /// defined, the host may have copied them from undefined ones.
     pub uses_poison: bool,
     /// The number of the instruction.
     pub instruction: usize,
 }
 
 impl Context<'_> {
-    /// Tells the observer of an access, which the engine has not reported if it `is_defined`.
+    /// Tells the observer of an access.
     #[inline(never)]
-    pub(super) fn observe(
-        &self,
-        observer: &dyn Observer,
-        access: &Observed<'_>,
-        lanes: Mask,
-        is_defined: bool,
-    ) {
+    pub(super) fn observe(&self, observer: &dyn Observer, access: &Observed<'_>, lanes: Mask) {
         let Observed { site, size, addresses, values } = *access;
         let send = |bytes: Range<u64>, uses_poison| {
             let instruction = *site.observers_number.get_or_init(|| {
@@ -54,7 +48,7 @@ impl Context<'_> {
             let is_atomic = site.is_atomic;
             observer.access(GlobalAccess { bytes, kind, is_atomic, uses_poison, instruction });
         };
-        let may_use_poison = is_defined && site.uses_value && site.kind != AccessKind::Write;
+        let may_use_poison = site.uses_value && site.kind != AccessKind::Write;
         let mut run: Option<Range<u64>> = None;
         for lane in lanes_of(lanes).filter(|lane| window_at(addresses.0[*lane]) == 0) {
             let bytes = addresses.0[lane]..addresses.0[lane] + size;

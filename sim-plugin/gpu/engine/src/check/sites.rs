@@ -120,12 +120,8 @@ pub(crate) struct Analysis<'m> {
     id: SymbolId,
     pub(crate) is_lockstep: bool,
     pub(crate) is_runtime: bool,
-    /// The registers that are read at all.
-    read: FxHashSet<u32>,
-    /// The registers whose values are computed with, and not only stored or selected.
-    computed_with: FxHashSet<u32>,
-    /// The registers whose values are stored.
-    stored: FxHashSet<u32>,
+    /// For each register, the instructions that read it, each with the index of that operand.
+    readers: FxHashMap<u32, Vec<(&'m Instruction, usize)>>,
     /// For each register that is the base of an address, its offset if that is always the same.
     offsets: FxHashMap<u32, Option<i64>>,
     /// The source lines that have a compare-and-swap, and the addresses that those are on.
@@ -135,16 +131,14 @@ pub(crate) struct Analysis<'m> {
 
 impl<'m> Analysis<'m> {
     pub(crate) fn of(module: &'m Module, id: SymbolId, function: &'m Function) -> Self {
-        let (read, computed_with, stored, offsets, swapping_lines, swapped) = Default::default();
+        let (readers, offsets, swapping_lines, swapped) = Default::default();
         let mut this = Self {
             module,
             function,
             id,
             is_lockstep: !has_independent_lanes(module),
             is_runtime: is_runtime_function(module, &module.symbols[id.index as usize].name),
-            read,
-            computed_with,
-            stored,
+            readers,
             offsets,
             swapping_lines,
             swapped,
@@ -153,8 +147,7 @@ impl<'m> Analysis<'m> {
         this
     }
 
-    fn add(&mut self, instruction: &Instruction) {
-        let name = name_of(self.module, instruction);
+    fn add(&mut self, instruction: &'m Instruction) {
         // GCC calls a function for a swap of fewer than four bytes.
         let is_swap = |name: &str| {
             name.contains("_compare_and_swap_") || name.starts_with("__atomic_compare_exchange")
@@ -168,18 +161,13 @@ impl<'m> Analysis<'m> {
                 let only = self.offsets.entry(base).or_insert(Some(offset));
                 *only = only.filter(|only| *only == offset);
             }
-            let mut uses = match (name, index) {
-                ("st", 1) => Some(&mut self.stored),
-                ("selp", 1 | 2) => None,
-                (_, 0) if !matches!(operand, Operand::Address(..)) => continue,
-                _ => Some(&mut self.computed_with),
-            };
-            operand.visit(&mut |operand| {
-                if let &Operand::Register(register) = operand {
-                    self.read.insert(register);
-                    uses.iter_mut().for_each(|uses| _ = uses.insert(register));
-                }
-            });
+            if index > 0 || matches!(operand, Operand::Address(..)) {
+                operand.visit(&mut |operand| {
+                    if let &Operand::Register(register) = operand {
+                        self.readers.entry(register).or_default().push((instruction, index));
+                    }
+                });
+            }
         }
     }
 
@@ -227,7 +215,7 @@ impl<'m> Analysis<'m> {
             kind,
             is_atomic: is_atomic || starts_swap,
             has_result: kind != AccessKind::Write
-                && matches!(data, Operand::Register(it) if self.read.contains(it)),
+                && matches!(data, Operand::Register(it) if self.readers.contains_key(it)),
             acquires: kind == AccessKind::Update || has_any(&["acquire"]),
             releases: has_any(&["release", "acq_rel"])
                 || is_atomic && !self.is_runtime && self.precedes_fence(index),
@@ -283,26 +271,90 @@ impl<'m> Analysis<'m> {
         else {
             return false;
         };
-        let address = &load.operands[1];
+        let mut flow = Flow::default();
         if self.is_lockstep && self.copies_frame(index) {
             return false;
+        } else if !self.follow(register, Change::None, &mut flow) {
+            return true;
         }
-        if self.computed_with.contains(&register) {
-            // A bit-field is set by masking its whole word and storing that back.
-            let masks = |it: &Instruction| {
-                name_of(self.module, it) == "and"
-                    && matches!(&it.operands[..], [_, word, Operand::Integer(_)] if word == data)
+        let Some((base, offset)) = base_and_offset(&load.operands[1]) else {
+            // A variable is named by its symbol.
+            let is_stored_back = |(to, change): &(&Operand, Change)| {
+                **to == load.operands[1] && *change == Change::Masked
             };
-            let stores_back = |it: &Instruction| {
-                name_of(self.module, it) == "st" && it.operands.first() == Some(address)
-            };
-            return !(self.following(index).take(4).any(masks)
-                && self.following(index).any(stores_back));
+            return flow.change > Change::None && !flow.stores.iter().any(is_stored_back);
+        };
+        let distance = |address: &Operand| {
+            base_and_offset(address).filter(|it| it.0 == base).map(|it| it.1.abs_diff(offset))
+        };
+        // A bit-field is set by masking its whole word and storing that back.
+        let is_stored_back = |(to, change): &(&Operand, Change)| {
+            *change == Change::Masked && distance(to).is_some_and(|it| it < 4)
+        };
+        // The pieces of a struct's copy share a line and a column.
+        let is_another_piece = |it: &&Instruction| {
+            name_of(self.module, it) == "ld"
+                && it.location.is_some()
+                && it.location == load.location
+                && distance(&it.operands[1]) > Some(0)
+        };
+        let mut nearby = self.function.instructions[(index as usize).saturating_sub(NEARBY)..]
+            .iter()
+            .take(2 * NEARBY);
+        if flow.stores.iter().any(is_stored_back) || nearby.any(|it| is_another_piece(&it)) {
+            return false;
         }
-        // A struct is copied in vectors, in bytes, or from several offsets of one address. The last
-        // also goes for the frame of an unoptimised function, which copies all its variables about.
-        let is_single =
-            base_and_offset(address).is_some_and(|(base, _)| self.offsets[&base].is_some());
-        self.stored.contains(&register) && is_single && size > 1 && load.operands[0] == *data
+        // A struct is also copied in vectors, in bytes, or from several offsets of one address. The last
+        // goes for the frame of an unoptimised function too, which copies all its variables about.
+        let is_single = self.offsets[&base].is_some() && size > 1 && load.operands[0] == *data;
+        flow.change > Change::None || !flow.stores.is_empty() && is_single
     }
+
+    /// Follows a loaded value, which has undergone `change`, to where it is stored or selected. Returns
+    /// false if it is compared, is an address or an argument, or is stored after arithmetic.
+    fn follow(&self, register: u32, change: Change, flow: &mut Flow<'m>) -> bool {
+        // A register may be written more than once, and so lead back to itself.
+        if !flow.registers.insert((register, change)) {
+            return true;
+        }
+        flow.change = flow.change.max(change);
+        let readers = self.readers.get(&register).map_or(&[][..], |it| it);
+        flow.registers.len() < NEARBY && readers.iter().all(|&(reader, index)| {
+            let next = match (name_of(self.module, reader), index) {
+                ("selp", 1 | 2) => return true,
+                ("st", 1) => {
+                    flow.stores.push((&reader.operands[0], change));
+                    return change < Change::Computed;
+                }
+                ("and", _) if matches!(reader.operands.last(), Some(Operand::Integer(_))) => Change::Masked,
+                ("mov" | "shl" | "shr" | "or" | "bfi" | "prmt", _) => Change::Shifted,
+                ("cvt", _) if !self.module.opcode(reader).contains(".f") => Change::Shifted,
+                ("cvt" | "add" | "sub" | "mul" | "mad" | "fma" | "neg", _) => Change::Computed,
+                _ => return false,
+            };
+            matches!(reader.operands[0], Operand::Register(result) if self.follow(result, change.max(next), flow))
+        })
+    }
+}
+
+/// The most that has been done to a loaded value.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Change {
+    #[default]
+    None,
+    /// Its bits have been moved, or joined with others.
+    Shifted,
+    /// Some of its bits have been cleared.
+    Masked,
+    Computed,
+}
+
+/// What becomes of a loaded value.
+#[derive(Default)]
+struct Flow<'m> {
+    /// The addresses at which it is stored, each with its change on the way there.
+    stores: Vec<(&'m Operand, Change)>,
+    /// The greatest change on any way.
+    change: Change,
+    registers: FxHashSet<(u32, Change)>,
 }

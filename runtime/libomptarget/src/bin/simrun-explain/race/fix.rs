@@ -6,6 +6,7 @@
 
 use super::{EXCLUSIVE, Race, is_parallel_index};
 use crate::source::{Source, Token, is_name};
+use crate::spelling::Language;
 use crate::uses::{Use, UseKind};
 
 impl Race<'_> {
@@ -231,8 +232,8 @@ impl Race<'_> {
 
     /// A directive as the source would spell it.
     fn directive(&self, name: &str) -> String {
-        let start = if self.source.is_fortran { "!$" } else { "#pragma " };
-        format!("{start}{} {name}", if self.is_openacc() { "acc" } else { "omp" })
+        let language = if self.source.is_fortran { Language::Fortran } else { Language::C };
+        language.directive(&format!("{} {name}", if self.is_openacc() { "acc" } else { "omp" }))
     }
 }
 

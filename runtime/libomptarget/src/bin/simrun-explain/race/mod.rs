@@ -10,8 +10,7 @@ use std::ops::Range;
 use simrun_events::findings::{Finding, KernelRace, RawFinding, SourceFrame, SourcePlace};
 
 use crate::finding::{is_users_source, locate};
-use crate::pointer;
-use crate::source::{Source, is_name};
+use crate::source::{Source, is_name, root};
 use crate::uses::{Use, UseKind};
 
 /// The directives that give work to several teams, threads or lanes.
@@ -60,7 +59,7 @@ pub fn explain(finding: &mut Finding, raw: &RawFinding) -> Option<()> {
         &locate(&SourcePlace { file: file.clone(), line: 0 }, finding.stack.iter()).file,
     )?;
     let other = other.filter(|it| it.file == write.file).and_then(|it| it.line);
-    let known = finding.variable.as_ref().and_then(|it| it.name.as_deref()).map(pointer::root);
+    let known = finding.variable.as_ref().and_then(|it| it.name.as_deref()).map(root);
     let race = Race::new(&source, raw.kernel_race?, (write.line?, write.column), other, known)?;
     finding.help = race.fix();
     if known.is_none() {
