@@ -61,6 +61,12 @@ pub fn of_fault(fault: &Fault, gpu: usize, client: &Client) -> (u32, RawFinding)
             let raw = bad_access(kind, address, size, place, gpu);
             (ILLEGAL_ADDRESS, RawFinding { variable: variable_at(place), ..raw })
         }
+        &Cause::OutsideLocal { kind, .. } => {
+            let raw =
+                RawFinding::new(Kind::OutOfBounds, format!("the kernel {} {cause}", verb(kind)));
+            let help = "correct the index, or make the variable larger";
+            (ILLEGAL_ADDRESS, RawFinding { help: Some(help.into()), ..raw })
+        }
         &Cause::Misaligned { kind, address, align, ref place } => {
             let message =
                 format!("the kernel {} an address that is not a multiple of {align}", verb(kind));

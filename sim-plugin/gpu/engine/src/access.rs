@@ -23,7 +23,7 @@ use crate::warp::WarpState;
 /// How far ahead of a load is the data of a warp that runs soon.
 const PREFETCH_BYTES: u64 = 1024;
 
-const WINDOW_BITS: u32 = 48;
+const WINDOW_BITS: u32 = 60;
 /// They are not neighbours, so that an address just outside one is not taken for the other's.
 pub(crate) const SHARED_WINDOW: u64 = 1 << WINDOW_BITS;
 pub(crate) const LOCAL_WINDOW: u64 = 3 << WINDOW_BITS;
@@ -42,6 +42,53 @@ pub(crate) fn window_of(space: Space) -> u64 {
 #[inline(always)]
 pub(crate) fn window_at(address: u64) -> u64 {
     address >> WINDOW_BITS << WINDOW_BITS
+}
+
+/// An address in a thread's stack, which may carry the bounds of the variable that it was made from.
+///
+/// The lowest bits are its offset in the stack. Above those are the offset at which the variable starts,
+/// and then its size or zero. Arithmetic on the address leaves both alone, in whichever function it is.
+#[derive(Clone, Copy)]
+pub(crate) struct StackAddress(pub(crate) u64);
+
+impl StackAddress {
+    const START_SHIFT: u32 = Stacks::MAX_BYTES.ilog2() + 2;
+    const SIZE_SHIFT: u32 = Self::START_SHIFT + Stacks::MAX_BYTES.ilog2();
+
+    /// The same address, with the bounds of a variable that starts there.
+    #[inline(always)]
+    pub(crate) fn bounded(self, size: u64) -> u64 {
+        self.0 | self.offset() << Self::START_SHIFT | size << Self::SIZE_SHIFT
+    }
+
+    #[inline(always)]
+    fn offset(self) -> u64 {
+        self.0 % (1 << Self::START_SHIFT)
+    }
+
+    /// The variable's size, and the distance from its start, if it has bounds.
+    #[inline(always)]
+    fn variable(self) -> Option<(u64, i64)> {
+        let size = self.0 % (1 << WINDOW_BITS) >> Self::SIZE_SHIFT;
+        let start = (self.0 >> Self::START_SHIFT) % Stacks::MAX_BYTES;
+        (size > 0).then_some((size, self.offset() as i64 - start as i64))
+    }
+
+    #[inline(always)]
+    fn is_in_bounds(self, len: u64) -> bool {
+        self.variable()
+            .is_none_or(|(size, distance)| distance >= 0 && distance as u64 + len <= size)
+    }
+
+    /// A generic address of any kind, without bounds.
+    #[inline(always)]
+    pub(crate) fn plain(address: u64) -> u64 {
+        if window_at(address) == LOCAL_WINDOW {
+            LOCAL_WINDOW + Self(address).offset()
+        } else {
+            address
+        }
+    }
 }
 
 /// What an instruction does to memory.
@@ -225,9 +272,12 @@ impl Stacks {
     /// The row that holds one address of these lanes, if they all may use it.
     #[inline(always)]
     fn row(&mut self, address: u64, lanes: Mask, access: &Access) -> Option<&mut Row<u64>> {
-        let offset = address - LOCAL_WINDOW;
+        let offset = StackAddress(address).offset();
         let overruns = lanes_where(|lane| self.tops.0[lane] < offset + access.size) & lanes;
-        let is_valid = overruns == 0 && access.is_aligned(address) && access.allows(LOCAL_WINDOW);
+        let is_valid = overruns == 0
+            && StackAddress(address).is_in_bounds(access.size)
+            && access.is_aligned(address)
+            && access.allows(LOCAL_WINDOW);
         self.words.get_mut(offset as usize / 8).filter(|_| is_valid)
     }
 
@@ -279,6 +329,13 @@ impl Context<'_> {
         access: &Access,
     ) -> StepResult<T> {
         let (kind, size, place) = (access.kind, access.size as usize, self.locate(address));
+        if window_at(address) == LOCAL_WINDOW && !StackAddress(address).is_in_bounds(access.size) {
+            let is_before =
+                StackAddress(address).variable().is_some_and(|(_, distance)| distance < 0);
+            // An offset below zero borrows from the bounds, and so seems to be very large.
+            let is_before = is_before || StackAddress(address).offset() > 3 * Stacks::MAX_BYTES;
+            return stop(lane, Cause::OutsideLocal { kind, is_before });
+        }
         stop(lane, Cause::BadAccess { kind, address: address as usize, size, place })
     }
 

@@ -77,6 +77,13 @@ pub enum Cause {
         /// What the address is.
         place: Place,
     },
+    /// An address that was made from that of a local variable lay outside the variable.
+    OutsideLocal {
+        /// What was tried.
+        kind: AccessKind,
+        /// Whether it lay before the variable's start, and not past its end.
+        is_before: bool,
+    },
     /// A valid address was not a multiple of the size of the access.
     Misaligned {
         /// What was tried.
@@ -127,6 +134,10 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::BadAccess { address, .. } => write!(f, "an invalid use of address {address:#x}"),
+            Self::OutsideLocal { is_before: true, .. } => {
+                f.write_str("memory before the start of a local variable")
+            }
+            Self::OutsideLocal { .. } => f.write_str("memory past the end of a local variable"),
             Self::Misaligned { address, align, .. } => {
                 write!(f, "address {address:#x} is not a multiple of {align}")
             }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod embedded;
+mod frames;
 mod link;
 mod module;
 mod parser;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::Error;
+use crate::frames::DebugInformation;
 
 /// One file of PTX.
 #[derive(Debug, Default)]
@@ -18,6 +19,7 @@ pub struct Module {
     pub locations: Vec<Location>,
     /// Its functions and variables, both defined and only declared.
     pub symbols: Vec<Symbol>,
+    pub(crate) debug_information: DebugInformation,
 }
 
 impl Module {
@@ -221,6 +223,8 @@ pub struct Function {
     pub registers: Vec<Type>,
     /// Its variables in the local and parameter spaces.
     pub locals: Vec<Variable>,
+    /// The local in which LLVM has put all its variables, as an index of these, and the number in its name.
+    pub depot: Option<(u32, u32)>,
     /// Its code.
     pub instructions: Vec<Instruction>,
     /// The index of the instruction that each [`Operand::Label`] stands for.

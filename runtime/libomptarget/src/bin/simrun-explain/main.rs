@@ -15,7 +15,6 @@ mod scalar;
 mod source;
 mod spelling;
 mod symbols;
-mod types;
 mod uses;
 
 use std::io;

@@ -4,11 +4,11 @@
 //! information says which member of that item it is.
 
 use simrun_events::findings::{Frame, HostPointer, RawFinding, Within};
+use simrun_image::{Step, Type, Types};
 
 use crate::source::{Source, is_name};
 use crate::spelling::{Language, line_of};
 use crate::symbols::Symbols;
-use crate::types::{Step, Type, Types};
 
 /// An object as the source could name it, with its type.
 #[derive(Clone)]

@@ -33,8 +33,8 @@ pub fn demangle(symbol: &str) -> String {
     }
 }
 
-pub type Bytes = EndianSlice<'static, LittleEndian>;
-pub type Dwarf = gimli::Dwarf<Bytes>;
+type Bytes = EndianSlice<'static, LittleEndian>;
+type Dwarf = gimli::Dwarf<Bytes>;
 
 struct Object {
     bytes: &'static [u8],

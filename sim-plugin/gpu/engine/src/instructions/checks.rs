@@ -6,11 +6,11 @@ use simrun_ptx::{Operand, Type};
 
 use super::memory::Address;
 use super::{B64, Result, Translator, bits};
-use crate::access::{SHARED_WINDOW, uniform};
+use crate::access::{SHARED_WINDOW, StackAddress, uniform};
 use crate::block::Context;
 use crate::check::{Observed, Site};
 use crate::fault::AccessKind;
-use crate::lanes::{Mask, Source, Value, lanes_where};
+use crate::lanes::{Mask, Row, Source, Value, lanes_where};
 use crate::program::shared_slot;
 use crate::warp::WarpState;
 
@@ -87,7 +87,9 @@ impl Translator<'_> {
         self.push_vectorised::<u64>(
             #[inline(always)]
             move |warp: &mut WarpState, context: &mut Context<'_>| {
-                let (addresses, values) = (&address.read(warp), &{ *value.read(&warp.registers) });
+                let bounded = address.read(warp);
+                let addresses = &Row::from_fn(|lane| StackAddress::plain(bounded.0[lane]));
+                let values = &{ *value.read(&warp.registers) };
                 // Any load of a GCC thread may be an atomic one.
                 let is_atomic = site.is_atomic
                     || site.is_lockstep && size >= 4 && uniform(addresses, warp.active).is_some();

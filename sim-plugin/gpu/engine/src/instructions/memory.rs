@@ -7,7 +7,7 @@ use simrun_ptx::{Kind, Operand, Space, Type};
 
 use super::float::Basic;
 use super::{B32, B64, PRED, Result, Translator, bits, integer_of, is_float, unsupported_type};
-use crate::access::{Access, Word, window_at, window_of};
+use crate::access::{Access, StackAddress, Word, window_at, window_of};
 use crate::block::Context;
 use crate::code::{Layout, has_independent_lanes, is_atomic_on_bytes, name_of};
 use crate::fault::AccessKind;
@@ -145,6 +145,15 @@ impl Translator<'_> {
             Some(base) => self.add(B64, d, base.into(), Value::Constant(offset)),
             None => self.copy(d, Value::Constant(offset)),
         }
+    }
+
+    /// The `add` that gives the address of a local variable of some size.
+    pub(super) fn take_address(&mut self, size: u64) -> Result {
+        let of = self.take_type()?;
+        let (d, [frame, offset]) = self.typed(of, [of; 2])?;
+        self.binary(d, frame, offset, move |frame: u64, offset: u64| {
+            StackAddress(frame.wrapping_add(offset)).bounded(size)
+        })
     }
 
     fn convert_address(&mut self, space: Space) -> Result {

@@ -14,6 +14,7 @@ mod soft_stack;
 mod warp;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use simrun_ptx::{Function, Kind, Module, Operand, SymbolId, Type};
 use smallvec::SmallVec;
@@ -72,6 +73,8 @@ pub(crate) struct Translator<'a> {
     layout: &'a Layout,
     /// It is there if the program is checked.
     analysis: Option<Analysis<'a>>,
+    /// The instructions that take the address of a local variable, each with that variable's size.
+    frame_variables: BTreeMap<u32, u64>,
     /// The steps of the basic block so far.
     pub(crate) steps: Vec<Step>,
     /// The rows that the function needs, with the temporaries of its most demanding instruction.
@@ -129,6 +132,7 @@ impl<'a> Translator<'a> {
             function,
             function_name: &module.symbols[id.index as usize].name,
             layout,
+            frame_variables: module.frame_variables(function),
             steps: Vec::new(),
             rows: layout.rows,
             instruction: 0,
@@ -154,6 +158,9 @@ impl<'a> Translator<'a> {
         self.begin(index);
         let is_float = |it: &&str| Type::named(it.trim_end_matches("x2")).is_some_and(is_float);
         match self.name {
+            "add" if let Some(&size) = self.frame_variables.get(&index) => {
+                self.take_address(size)?
+            }
             "mov" => self.mov()?,
             "cvt" => self.cvt()?,
             "ld" | "ldu" | "st" | "atom" | "red" | "cvta" | "isspacep" | "membar" | "fence"

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::tokens::{Result, Token};
 use super::{Element, Parser};
+use crate::frames::depot_number;
 use crate::{Definition, Function, Instruction, Linkage, Operand, Space, Symbol, Variable};
 
 /// The names that one pair of braces declares.
@@ -223,6 +224,10 @@ impl<'t> Parser<'t> {
                 }
                 let mut symbol = 0;
                 let operand = if matches!(variable.space, Space::Local | Space::Param) {
+                    let index = body.function.locals.len() as u32;
+                    let depot = depot_number(name).filter(|_| variable.space == Space::Local);
+                    body.function.depot =
+                        depot.map(|number| (index, number)).or(body.function.depot);
                     Body::new_local(&mut body.function, variable)
                 } else {
                     let (linkage, definition) = (Linkage::Private, Definition::Variable(variable));

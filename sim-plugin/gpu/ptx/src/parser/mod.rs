@@ -86,8 +86,11 @@ impl<'t> Parser<'t> {
             return Ok(());
         }
         if self.tokens.accept(".section") {
-            // Sections hold debug information, of which `.loc` repeats all that is needed.
-            return self.tokens.skip_past('}');
+            // Sections hold debug information, which is read only if it is needed.
+            let (name, start) = (self.tokens.text, self.tokens.offset());
+            self.tokens.skip_past('}')?;
+            self.module.debug_information.add_section(name, start..self.tokens.offset());
+            return Ok(());
         }
         if self.tokens.accept(".alias") {
             let alias = self.symbol()?;

@@ -1,35 +1,42 @@
-//! The types of the host's variables, from DWARF. They give a name to a byte of a mapped object.
+//! The types of variables, from DWARF. They give a name to a byte of an object, and a size to a local.
 
-use addr2line::gimli::{self, AttributeValue, DebuggingInformationEntry, DwAt, UnitOffset};
+use gimli::{
+    AttributeValue, DebuggingInformationEntry, DwAt, EndianSlice, LittleEndian, UnitOffset,
+};
 
-use crate::symbols::{Bytes, Dwarf};
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
+type Unit<'a> = gimli::Unit<Bytes<'a>>;
 
-type Unit = gimli::Unit<Bytes>;
-type Entry = DebuggingInformationEntry<Bytes>;
+/// The most references that are followed from one entry, since damaged ones may form a circle.
+const MAX_DEPTH: u8 = 128;
 
 /// The debug information of one executable or library.
-pub struct Types {
-    dwarf: Dwarf,
-    units: Vec<Unit>,
+pub struct Types<'a> {
+    dwarf: Dwarf<'a>,
+    units: Vec<Unit<'a>>,
 }
 
 /// An entry of the debug information, which is a type unless it is said to be something else.
 #[derive(Clone, Copy)]
 pub struct Type<'a> {
-    dwarf: &'a Dwarf,
-    unit: &'a Unit,
+    dwarf: &'a Dwarf<'a>,
+    unit: &'a Unit<'a>,
     offset: UnitOffset,
+    depth: u8,
 }
 
 /// One step from an object to a part of it.
 pub enum Step<'a> {
     /// A member of this struct, with its name.
     Member(Type<'a>, String),
+    /// An element of an array.
     Element,
 }
 
-impl Types {
-    pub fn new(dwarf: Dwarf) -> Self {
+impl<'a> Types<'a> {
+    /// Reads the headers of its units.
+    pub fn new(dwarf: Dwarf<'a>) -> Self {
         let mut headers = dwarf.units();
         let units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok()).collect();
         Self { dwarf, units }
@@ -48,7 +55,7 @@ impl Types {
             while let Ok(Some(entry)) = entries.next_dfs() {
                 // For each entry around this one, whether the instruction lies in it, if it has any code.
                 scopes.truncate(entry.depth() as usize);
-                let this = Type { dwarf: &self.dwarf, unit, offset: entry.offset() };
+                let this = Type { dwarf: &self.dwarf, unit, offset: entry.offset(), depth: 0 };
                 if matches!(entry.tag(), gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter)
                     && this.name().as_deref() == Some(name)
                 {
@@ -65,10 +72,56 @@ impl Types {
         }
         best?.1.inner()
     }
+
+    /// The arrays and structs that lie at a fixed distance from an address: that address, the distance
+    /// and the size of each.
+    pub fn aggregates(&self) -> Vec<(u64, u64, usize)> {
+        let mut found = Vec::new();
+        for unit in &self.units {
+            let mut entries = unit.entries();
+            while let Ok(Some(entry)) = entries.next_dfs() {
+                let this = Type { dwarf: &self.dwarf, unit, offset: entry.offset(), depth: 0 };
+                let location =
+                    entry.attr_value(gimli::DW_AT_location).and_then(|it| it.exprloc_value());
+                found.extend(location.and_then(|location| {
+                    let (address, offset) = fixed_place(location.operations(unit.encoding()))?;
+                    Some((address, offset, this.aggregate_size()?))
+                }));
+            }
+        }
+        found
+    }
+}
+
+/// The address and the offset of a location that consists of no more than those.
+fn fixed_place(mut operations: gimli::OperationIter<Bytes<'_>>) -> Option<(u64, u64)> {
+    use gimli::Operation::{Address, PlusConstant};
+    match [(); 3].map(|()| operations.next().ok()) {
+        [Some(Some(Address { address })), Some(None), _] => Some((address, 0)),
+        [Some(Some(Address { address })), Some(Some(PlusConstant { value })), Some(None)] => {
+            Some((address, value))
+        }
+        _ => None,
+    }
 }
 
 impl<'a> Type<'a> {
-    fn holds(&self, entry: &Entry, instruction: Option<u64>) -> Option<bool> {
+    /// The size of a variable that is an array or a struct itself. A compiler may keep a scalar in a
+    /// larger slot.
+    fn aggregate_size(&self) -> Option<usize> {
+        use gimli::{DW_TAG_array_type, DW_TAG_class_type, DW_TAG_structure_type};
+        let of = self.unaliased().filter(|of| !of.is_pointer())?;
+        let is_aggregate = [DW_TAG_array_type, DW_TAG_structure_type, DW_TAG_class_type]
+            .iter()
+            .any(|it| of.is(*it));
+        of.size().filter(|size| is_aggregate && *size > 0 && self.is(gimli::DW_TAG_variable))
+    }
+
+    fn holds(
+        &self,
+        entry: &DebuggingInformationEntry<Bytes<'a>>,
+        instruction: Option<u64>,
+    ) -> Option<bool> {
         use gimli::{
             DW_TAG_compile_unit, DW_TAG_inlined_subroutine, DW_TAG_lexical_block, DW_TAG_subprogram,
         };
@@ -87,7 +140,7 @@ impl<'a> Type<'a> {
     }
 
     /// An attribute of its own, or of the entry that it is an inlined or defined instance of.
-    fn attribute(&self, name: DwAt) -> Option<AttributeValue<Bytes>> {
+    fn attribute(&self, name: DwAt) -> Option<AttributeValue<Bytes<'a>>> {
         let entry = self.unit.entry(self.offset).ok()?;
         entry.attr_value(name).or_else(|| {
             let origin = entry.attr_value(gimli::DW_AT_abstract_origin);
@@ -95,9 +148,9 @@ impl<'a> Type<'a> {
         })
     }
 
-    fn at(&self, reference: AttributeValue<Bytes>) -> Option<Self> {
+    fn at(&self, reference: AttributeValue<Bytes<'a>>) -> Option<Self> {
         let AttributeValue::UnitRef(offset) = reference else { return None };
-        Some(Self { offset, ..*self })
+        (self.depth < MAX_DEPTH).then_some(Self { offset, depth: self.depth + 1, ..*self })
     }
 
     fn number(&self, name: DwAt) -> Option<usize> {
@@ -108,6 +161,7 @@ impl<'a> Type<'a> {
         self.unit.entry(self.offset).is_ok_and(|entry| entry.tag() == tag)
     }
 
+    /// Its name in the source.
     pub fn name(&self) -> Option<String> {
         let name = self.dwarf.attr_string(self.unit, self.attribute(gimli::DW_AT_name)?).ok()?;
         Some(name.to_string_lossy().into())
@@ -116,18 +170,19 @@ impl<'a> Type<'a> {
     /// The type of a variable or a member, or what an array or a pointer has. A reference counts as its
     /// object, and aliases and qualifiers are passed over.
     pub fn inner(&self) -> Option<Self> {
+        let inner = self.unaliased()?;
+        let is_reference = inner.is(gimli::DW_TAG_reference_type) && !self.is(gimli::DW_TAG_member);
+        if is_reference { inner.unaliased() } else { Some(inner) }
+    }
+
+    fn unaliased(&self) -> Option<Self> {
         use gimli::{
             DW_TAG_const_type, DW_TAG_restrict_type, DW_TAG_typedef, DW_TAG_volatile_type,
         };
         let inner = self.at(self.attribute(gimli::DW_AT_type)?)?;
         let aliases =
             [DW_TAG_typedef, DW_TAG_const_type, DW_TAG_volatile_type, DW_TAG_restrict_type];
-        let is_reference = inner.is(gimli::DW_TAG_reference_type) && !self.is(gimli::DW_TAG_member);
-        if is_reference || aliases.iter().any(|tag| inner.is(*tag)) {
-            inner.inner()
-        } else {
-            Some(inner)
-        }
+        if aliases.iter().any(|tag| inner.is(*tag)) { inner.unaliased() } else { Some(inner) }
     }
 
     /// Whether it starts with an address, as the descriptor of a Fortran array does too.
@@ -155,6 +210,7 @@ impl<'a> Type<'a> {
         children
     }
 
+    /// Its size in bytes. Of a descriptor, only the address counts.
     pub fn size(&self) -> Option<usize> {
         if self.is_pointer() {
             return Some(size_of::<usize>());
@@ -163,7 +219,9 @@ impl<'a> Type<'a> {
             return self.number(gimli::DW_AT_byte_size);
         }
         let counts = self.children().into_iter().map(|range| range.number(gimli::DW_AT_count));
-        counts.chain([self.inner()?.size()]).product()
+        counts
+            .chain([self.inner()?.size()])
+            .try_fold(1, |size: usize, factor| size.checked_mul(factor?))
     }
 
     /// The members and bases of a struct, each with its offset.
@@ -172,6 +230,7 @@ impl<'a> Type<'a> {
         parts.filter_map(|part| Some((part, part.number(gimli::DW_AT_data_member_location)?)))
     }
 
+    /// The type of a member, which may be a base's.
     pub fn member(&self, name: &str) -> Option<Self> {
         self.parts().find_map(|(part, _)| match part.name() {
             Some(own) => part.inner().filter(|_| own == name),
