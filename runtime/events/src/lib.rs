@@ -28,8 +28,12 @@ pub const DIGESTS_VARIABLE: &str = "SIMRUN_DIGESTS";
 
 /// This process's rank, if an MPI launcher or Slurm started it.
 pub fn rank() -> Option<u32> {
-    // Slurm's comes last: every rank inherits it from a batch script that calls mpirun.
+    use simrun_sys::environment::at_start;
+    // A batch script has Slurm's variable too, although it is no task of a job step.
+    let is_batch_script = at_start("SLURM_JOB_ID").is_some() && at_start("SLURM_STEP_ID").is_none();
+    // Slurm's comes last, since another launcher's ranks may all inherit one value of it.
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
         .into_iter()
-        .find_map(|name| simrun_sys::environment::at_start(name)?.to_str()?.trim().parse().ok())
+        .filter(|name| !is_batch_script || *name != "SLURM_PROCID")
+        .find_map(|name| at_start(name)?.to_str()?.trim().parse().ok())
 }

@@ -262,3 +262,13 @@ fn a_missing_update_before_a_send_is_found_in_fortran() {
         mpi.finds(&sandbox, "", "no_update_from", "stale-read");
     }
 }
+
+#[test]
+fn a_task_of_a_slurm_step_is_a_rank_and_a_batch_script_is_not() {
+    let sandbox = Sandbox::new();
+    for (step, report) in [("", "r.json"), ("SLURM_STEP_ID=0", "r.rank0.json")] {
+        let slurm = format!("env SLURM_JOB_ID=7 SLURM_PROCID=0 {step}");
+        sandbox.run(&format!("{slurm} simrun exec --report r.json true")).success();
+        assert!(sandbox.path(report).exists(), "{report}");
+    }
+}
