@@ -16,6 +16,7 @@ int main(int count, char **words) {
 
   CALL(RANGE(2, 4), 0, buffered.write((char *)(a + 2), 16));
   CALL(RANGE(2, 4), 0, direct.write((char *)(a + 2), 16));
+  CALL(AT(2), 0, direct << (char *)(a + 2));
   CALL(0, RANGE(2, 3), bytes.read((char *)(a + 2), 40));
   CALL(0, AT(5), text >> a[5] >> a[6]);
 }

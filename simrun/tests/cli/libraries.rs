@@ -47,7 +47,8 @@ fn the_fortified_c_library_through_read_only_imports() {
 
 #[test]
 fn the_streams_of_cxx() {
-    check("c++", "streams.cpp", "-O1", "last");
+    check("c++", "streams.cpp", "-O0", "first");
+    check("c++", "streams.cpp", "-O2", "last");
 }
 
 #[test]

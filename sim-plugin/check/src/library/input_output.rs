@@ -4,6 +4,18 @@ use simrun_sys::intercept::{Call, Hook};
 
 use super::{copies, is_watching, plain_name, strings, writes};
 
+/// The symbols of libstdc++'s streams.
+mod stream {
+    pub const WRITE: &str = "_ZNSo5writeEPKcl";
+    /// `std::__ostream_insert`, which an inlined `operator<<` calls.
+    pub const INSERT: &str =
+        "_ZSt16__ostream_insertIcSt11char_traitsIcEERSt13basic_ostreamIT_T0_ES6_PKS3_l";
+    /// `operator<<` for a `const char *`.
+    pub const INSERT_STRING: &str = "_ZStlsISt11char_traitsIcEERSt13basic_ostreamIcT_ES5_PKc";
+    pub const READ: &str = "_ZNSi4readEPcl";
+    pub const READ_SOME: &str = "_ZNSi8readsomeEPcl";
+}
+
 /// The hook for a symbol, if it is one of these functions.
 pub fn hook(symbol: &str) -> Option<Hook> {
     let (name, is_fortified) = plain_name(symbol);
@@ -43,8 +55,14 @@ pub fn hook(symbol: &str) -> Option<Hook> {
                     writes(*(call.argument(0) as *const usize), len + 1, call.caller());
                 }
             }),
-            // These are `std::ostream::write`, `std::istream::read` and `std::istream::readsome`.
-            "_ZNSo5writeEPKcl" => Box::new(|call| {
+            // An inlined `operator<<` has just called `strlen`, and one mistake must give one finding.
+            stream::INSERT => Box::new(|call| {
+                if strings::LAST_READ.take() != call.argument(1) {
+                    copies(call.argument(1), call.argument(2), call.caller());
+                }
+                call.forward_unhooked(3);
+            }),
+            stream::WRITE => Box::new(|call| {
                 copies(
                     call.argument(1),
                     (call.argument(2) as isize).max(0) as usize,
@@ -52,7 +70,11 @@ pub fn hook(symbol: &str) -> Option<Hook> {
                 );
                 call.forward_unhooked(3);
             }),
-            "_ZNSi4readEPcl" | "_ZNSi8readsomeEPcl" => Box::new(|call| {
+            stream::INSERT_STRING => Box::new(|call| {
+                strings::read_string(call.argument(1), usize::MAX, call);
+                call.forward_unhooked(2);
+            }),
+            stream::READ | stream::READ_SOME => Box::new(|call| {
                 call.forward_unhooked(3);
                 // A stream starts with the pointer to its virtual functions and the value of `gcount`.
                 let [_, len] = *(call.argument(0) as *const [usize; 2]);

@@ -1,11 +1,18 @@
 //! The C library's functions on strings and on memory, other than those that the compiler instruments.
 
+use std::cell::Cell;
+
 use simrun_sys::intercept::{Call, Hook};
 
 use super::{computes_with, copies, is_watching, plain_name, writes};
 use crate::instrumentation::host;
 
 const UNLIMITED: usize = usize::MAX;
+
+thread_local! {
+    /// The address of the last string whose read this thread has reported.
+    pub static LAST_READ: Cell<usize> = const { Cell::new(0) };
+}
 
 /// The hook for a symbol, if it is one of these functions. A fortified form only has one more argument.
 pub fn hook(symbol: &str) -> Option<Hook> {
@@ -95,6 +102,7 @@ pub unsafe fn read_string(address: usize, limit: usize, call: &Call) -> usize {
     }
     // SAFETY: the caller's promise.
     let len = unsafe { libc::strnlen(address as _, limit.min(isize::MAX as usize)) };
+    LAST_READ.set(address);
     computes_with(address, limit.min(len + 1), 1, call.caller());
     len
 }
