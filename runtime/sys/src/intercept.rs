@@ -13,7 +13,7 @@ use std::sync::{Mutex, OnceLock};
 
 use rustix::mm::{MprotectFlags, mprotect};
 
-use crate::loaded::{self, Object};
+use crate::loaded::{self, Handle, Object};
 use crate::{PAGE, lock};
 
 /// Runs in place of a function. Unless it forwards the call itself, the function runs after it.
@@ -203,7 +203,11 @@ pub unsafe fn install<F: Fn(&str) -> bool>(
         // SAFETY: the slot is an aligned word of a loaded object.
         let bound = unsafe { AtomicUsize::from_ptr(slot as _) }.load(Ordering::Relaxed);
         // An import that has not been called yet still leads into its own object.
-        let function = if object.holds(bound) { global } else { Some(bound) };
+        let function = if object.holds(bound) {
+            global.or_else(|| find_locally(object, &name))
+        } else {
+            Some(bound)
+        };
         let Some((function, library)) = function.and_then(|it| Some((it, loaded::containing(it)?)))
         else {
             continue;
@@ -217,6 +221,15 @@ pub unsafe fn install<F: Fn(&str) -> bool>(
             unsafe { rebind(object, slot, stub) };
         }
     }
+}
+
+/// Looks for a symbol among the libraries that a `dlopen` has brought along for an object.
+fn find_locally(object: Object, name: &CStr) -> Option<usize> {
+    let handle = Handle::of_loaded(object.name.to_str().ok()?)?;
+    let found = name.to_str().ok().and_then(|name| handle.find(name, None));
+    // SAFETY: this gives back the reference that was just taken, so the program can still unload the object.
+    unsafe { libc::dlclose(handle.as_ptr()) };
+    found
 }
 
 fn stub_for(name: &CStr, function: usize, create: impl Fn(&str) -> Option<Hook>) -> Option<usize> {

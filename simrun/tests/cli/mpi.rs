@@ -272,3 +272,16 @@ fn a_task_of_a_slurm_step_is_a_rank_and_a_batch_script_is_not() {
         assert!(sandbox.path(report).exists(), "{report}");
     }
 }
+
+/// This is how an interpreter loads a solver, and its MPI with it.
+#[test]
+fn a_library_that_is_opened_locally_may_give_device_memory_to_mpi() {
+    let sandbox = MPICH.build("gpu_aware.c", "-fPIC -shared");
+    let opener = r#"#include <dlfcn.h>
+        int main(int count, char **words) {
+          int (*run)(int, char **) = dlsym(dlopen("./solver.so", RTLD_LAZY), "main");
+          return run(count, words);
+        }"#;
+    sandbox.write("opener.c", opener).shell("mv app solver.so && gcc opener.c -o app").success();
+    MPICH.run(&sandbox, "--gpu-aware-mpi", "").success();
+}
