@@ -23,24 +23,30 @@ fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Erro
     serializer.serialize_bytes(bytes)
 }
 
+/// What flang gives as any file, unless `simrun fc` has corrected that.
+const NO_FILE: &str = "FIRModule";
+
 /// Splits from the right, since the first field may hold semicolons of its own.
 fn fields(text: &[u8]) -> Option<[Cow<'_, str>; 3]> {
     let inner = text.strip_prefix(b";")?.strip_suffix(b";;")?;
     let mut parts = inner.rsplitn(4, |&byte| byte == b';').skip(1).map(String::from_utf8_lossy);
     let (line, second, first) = (parts.next()?, parts.next()?, parts.next()?);
-    // flang says `FIRModule` for any file, unless `simrun fc` has corrected that.
-    (!["unknown", "FIRModule"].contains(&&*first)).then_some([first, second, line])
+    (first != "unknown").then_some([first, second, line])
 }
 
 impl<'a> Site<'a> {
     /// The file and line, if the compiler recorded them.
     pub fn place(self) -> Option<(Cow<'a, str>, u32)> {
-        fields(self.0).and_then(|[file, _, line]| Some((file, line.parse().ok()?)))
+        let [file, _, line] = fields(self.0).filter(|[file, ..]| file != NO_FILE)?;
+        Some((file, line.parse().ok()?))
     }
 
     /// `file:line in function`, if the compiler recorded them.
     pub fn describe(self) -> Option<String> {
-        fields(self.0).map(|[file, function, line]| format!("{file}:{line} in {function}"))
+        fields(self.0).map(|[file, function, line]| match &*file {
+            NO_FILE => format!("line {line} in {function}"),
+            _ => format!("{file}:{line} in {function}"),
+        })
     }
 }
 
@@ -91,7 +97,7 @@ mod tests {
     #[test]
     fn missing_debug_information_is_not_shown() {
         assert_eq!(Site(b";unknown;unknown;0;0;;").describe(), None);
-        assert_eq!(Site(b";FIRModule;s;13;9;;").describe(), None);
+        assert_eq!(Site(b";FIRModule;s;13;9;;").describe().unwrap(), "line 13 in s");
         assert_eq!(VariableName(b";/a.f90;unknown;9;1;;").to_string(), "a variable");
         assert_eq!(VariableName::default().to_string(), "a variable");
         assert_eq!(VariableName(b";p[0:4];a.c;6;18;;").to_string(), "`p[0:4]`");

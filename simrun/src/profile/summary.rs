@@ -8,6 +8,8 @@ use serde::Serialize;
 use simrun_events::DeviceName;
 use simrun_scenario::config::{Config, Link};
 
+use simrun_image::{KernelName, fortran_name};
+
 use super::activity::Kind;
 use super::process::{Process, Span, place};
 use super::waste::{self, Waste};
@@ -77,6 +79,12 @@ fn constructs(processes: &[Process<'_>]) -> Table {
     }
     let lacks_lines = (all.keys())
         .any(|(kind, site)| kind.is_construct() && (site.is_empty() || place(site) != *site));
+    let is_fortran =
+        |site| KernelName::parse(site).and_then(|it| fortran_name(it.function)).is_some();
+    let advice = match all.keys().any(|(_, site)| is_fortran(site)) {
+        true => "Compile with `simrun fc` for files and variables.",
+        false => "Compile with -g for lines and variables.",
+    };
     let mut all: Vec<_> = all.into_iter().collect();
     all.sort_by_key(|(_, sums)| Reverse(sums.time));
     let row = |((kind, site), sums): &((Kind, &str), Sums)| {
@@ -102,9 +110,7 @@ fn constructs(processes: &[Process<'_>]) -> Table {
         ],
         figures: 7,
         rows: all.iter().map(row).collect(),
-        notes: Vec::from_iter(
-            lacks_lines.then(|| "Compile with -g for lines and variables.".into()),
-        ),
+        notes: Vec::from_iter(lacks_lines.then(|| advice.into())),
     }
 }
 

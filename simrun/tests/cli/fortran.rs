@@ -152,6 +152,15 @@ fn constructs_and_items_have_the_places_and_names_of_the_source() {
 }
 
 #[test]
+fn a_fault_selects_a_kernel_by_the_name_of_its_procedure() {
+    let sandbox = build_solver("");
+    for kernel in ["step", "solver::step_l9"] {
+        let ran = sandbox.run(&format!("simrun exec --fault op=launch,kernel={kernel} ./app"));
+        assert!(ran.status != Some(0) && ran.stderr.contains("injected"), "{}", ran.shown());
+    }
+}
+
+#[test]
 fn a_mistake_in_the_source_or_the_options_is_reported_once_and_leaves_no_object() {
     let sandbox = Sandbox::new();
     sandbox.write("a.f90", "implicit none\nx = 1\nend");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use simrun_image::KernelName;
+use simrun_image::{KernelName, fortran_name, unqualified_fortran_name};
 
 use super::{Op, Subject, is_default};
 
@@ -106,7 +106,10 @@ fn names_kernel(name: &str, symbol: &str) -> bool {
         let wanted = name.strip_suffix(&short[str::len(function)..]).unwrap_or(name);
         // In a mangled name, each identifier follows its length.
         let identifier = format!("{}{wanted}", wanted.len());
-        wanted == function || function.starts_with("_Z") && function.contains(&identifier)
+        let in_fortran = [fortran_name(function), unqualified_fortran_name(function)];
+        wanted == function
+            || function.starts_with("_Z") && function.contains(&identifier)
+            || in_fortran.iter().flatten().any(|it| it.eq_ignore_ascii_case(wanted))
     };
     name == symbol || KernelName::parse(symbol).is_some_and(is_its_function)
 }

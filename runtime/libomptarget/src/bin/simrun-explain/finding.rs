@@ -42,8 +42,8 @@ const TEST_FRAMEWORKS: [&str; 10] = [
 ];
 
 /// What follows a function's name in the names of the regions that clang and GCC outline from it.
-const OUTLINED: [&str; 4] =
-    [".omp_outlined", "_$_omp_outlined", "_omp_outlined", gpu::GCC_OUTLINED];
+const OUTLINED: [&str; 5] =
+    ["..omp_par", ".omp_outlined", "_$_omp_outlined", "_omp_outlined", gpu::GCC_OUTLINED];
 
 pub fn of(mut raw: RawFinding, pid: u32, symbols: &mut Symbols) -> Finding {
     let callers = symbols.stack(&raw.callers);
@@ -198,6 +198,11 @@ fn tidy(stack: impl Iterator<Item = SourceFrame>) -> Vec<SourceFrame> {
         let better = region.or(outlined).filter(|name| !name.is_empty());
         frame.is_outlined = better.is_some();
         frame.function = better.or(frame.function);
+        if frame.file.as_deref().is_some_and(crate::source::is_fortran_file) {
+            // The symbol of a procedure outside a module has an underscore after its name.
+            frame.function =
+                frame.function.map(|it| it.trim_end_matches('_').replace("_` at", "` at"));
+        }
         frame
     };
     let mut frames: Vec<_> = stack.map(rename).collect();

@@ -1,6 +1,7 @@
 //! Stacks from the virtual GPU, which reads their source lines from the kernel's PTX.
 
 use simrun_events::findings::{SourceFrame, SourcePlace, Variable};
+use simrun_image::unqualified_fortran_name;
 
 use crate::finding::locate;
 use crate::symbols::demangle;
@@ -51,12 +52,8 @@ pub fn in_terms_of_source(variable: Variable) -> Option<Variable> {
     let Some(symbol) = variable.name.as_deref().filter(|_| variable.mapped_at.is_none()) else {
         return Some(variable);
     };
-    let name = demangle(symbol);
-    // gfortran and flang put the module's name before that of its variable.
-    let in_module =
-        name.rsplit_once("_MOD_").or(name.strip_prefix("_Q").and_then(|it| it.rsplit_once('E')));
-    let name = in_module.map_or(&*name, |(_, name)| name);
+    let name = unqualified_fortran_name(symbol).unwrap_or_else(|| demangle(symbol));
     // LLVM moves a team's variables to `_shared1` and so on, or onto one stack.
     let is_made_up = name.starts_with('_') || name.contains('$') || name.ends_with("SmartStackVal");
-    (!is_made_up).then(|| Variable { name: Some(name.into()), ..variable })
+    (!is_made_up).then(|| Variable { name: Some(name), ..variable })
 }
