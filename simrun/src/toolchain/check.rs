@@ -80,6 +80,11 @@ pub fn expand(request: &Request, is_linked: bool) -> Result<Vec<OsString>> {
     }
     expanded.extend(request.options.iter().filter(|option| *option != OPTION).cloned());
     if is_given(&request.options) {
+        ensure!(
+            request.arguments.sanitizers().next().is_none(),
+            "{OPTION} cannot be combined with -fsanitize=, since both use the same passes of the \
+             compiler: make a build for each"
+        );
         // These follow the user's `-O2`, which would override them.
         let flags = match request.device {
             // The virtual GPU sees each access by itself, so its code only gets a mark from our ptxas.

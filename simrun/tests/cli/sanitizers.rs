@@ -66,6 +66,12 @@ fn the_host_is_sanitized_beside_the_virtual_gpu() {
 }
 
 #[test]
+fn check_is_refused_beside_a_sanitizer() {
+    let ran = Sandbox::new().write("a.c", PROGRAM).run("simcc --check -fsanitize=address -c a.c");
+    ran.assert_fails(2, "--check cannot be combined with -fsanitize=");
+}
+
+#[test]
 fn coverage_counts_the_lines_that_each_device_ran() {
     let source = "static int magnitude(int value) {
           if (value < 0)

@@ -55,5 +55,5 @@ pub fn in_terms_of_source(variable: Variable) -> Option<Variable> {
     let name = unqualified_fortran_name(symbol).unwrap_or_else(|| demangle(symbol));
     // LLVM moves a team's variables to `_shared1` and so on, or onto one stack.
     let is_made_up = name.starts_with('_') || name.contains('$') || name.ends_with("SmartStackVal");
-    (!is_made_up).then(|| Variable { name: Some(name), ..variable })
+    (!is_made_up).then_some(Variable { name: Some(name), ..variable })
 }
