@@ -323,7 +323,7 @@ fn a_program_with_threads_alone_is_not_asked_for_kernels() {
 fn a_finding_decides_the_status_reaches_the_report_and_can_be_suppressed() {
     let sandbox = built(FORGOTTEN_MAP, "-fopenmp");
     let ran = sandbox.run("simrun exec --report r.json sh -c './app || true'");
-    ran.assert_fails(66, "add `map(v.data[0:n])`");
+    ran.assert_fails(66, "map the memory that the pointer leads to");
     let report = sandbox.report("r.json");
     let [finding] = &report.findings[..] else { panic!("{report:?}") };
     let construct = finding.construct.as_ref().map(|it| it.line);

@@ -148,18 +148,10 @@ fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error
     ours.sort_by_key(|(_, raw)| {
         (raw.is_damaged_canary, raw.fails_operation, raw.variable.is_none())
     });
-    // The virtual GPU finds undefined reads by itself too, but knows nothing of their mappings.
-    let followed = ours.iter().filter(|(_, raw)| raw.history.is_some());
-    let followed: Vec<_> =
-        followed.map(|(_, raw)| (raw.kind, raw.source_stack.first().cloned())).collect();
-    ours.retain(|(_, raw)| {
-        let is_followed = || {
-            followed.iter().any(|it| (it.0, it.1.as_ref()) == (raw.kind, raw.source_stack.first()))
-        };
-        raw.history.is_some() || raw.kind != Kind::UninitializedRead || !is_followed()
-    });
+    let is_explained: Vec<_> =
+        ours.iter().map(|(_, raw)| ours.iter().any(|(_, other)| explains(other, raw))).collect();
     let mut cause = Explanation::None;
-    for (_, mut raw) in ours {
+    for ((_, mut raw), _) in ours.into_iter().zip(is_explained).filter(|it| !it.1) {
         raw.callers = Stack::of_caller();
         context::name_variable(&mut raw, construct);
         if let Some(construct) = construct {
@@ -175,6 +167,20 @@ fn report_waiting(construct: Option<&RunningConstruct<'_>>, error: Option<&Error
         }
     }
     cause
+}
+
+/// Whether `better` says more about the mistake behind an undefined `read` of the same kernel.
+fn explains(better: &RawFinding, read: &RawFinding) -> bool {
+    let is_same_data = better.allocation.is_some() && better.allocation == read.allocation
+        || better.variable.is_some() && better.variable == read.variable;
+    let has_come_too_early =
+        is_same_data && better.kernel_race.is_some_and(|it| !it.may_be_atomic_read);
+    // The virtual GPU finds undefined reads by itself too, but only the checker knows their causes.
+    let is_found_twice = (better.kind, better.source_stack.first())
+        == (read.kind, read.source_stack.first())
+        && better.cause.is_some()
+        && read.cause.is_none();
+    read.kind == Kind::UninitializedRead && (has_come_too_early || is_found_twice)
 }
 
 /// The finding for an error of the core's that is a mistake of the program's with its memory.

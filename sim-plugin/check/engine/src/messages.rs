@@ -189,9 +189,12 @@ pub fn in_kernel(
     let stale = mapped.filter(|_| kind == Kind::StaleRead);
     let bytes_start = mapped.and_then(|(it, _)| it.copy()).map_or(bytes.start, |it| it.address);
     let overrun = table.on_device(device, bytes.start).filter(|_| kind == Kind::OutOfBounds);
+    // The allocation lets the runtime match a write with the damage to a canary, and a read that came too
+    // early with its race.
+    let may_be_seen_twice = is_write && kind == Kind::OutOfBounds
+        || kind == Kind::UninitializedRead && bytes.contains(&address);
     let raw = RawFinding {
-        // A write also damages a canary. The allocation lets the runtime see that as the same mistake.
-        allocation: (is_write && kind == Kind::OutOfBounds).then_some(bytes),
+        allocation: may_be_seen_twice.then_some(bytes),
         stack,
         variable,
         other: stale.and_then(|(mapping, _)| changed_by_host(mapping, author)),
