@@ -169,7 +169,8 @@ static JOINED: LazyLock<Vec<Tally>> = LazyLock::new(|| {
         _ = file.lock_shared();
         Tally::map(&file).ok()
     };
-    std::env::var(VARIABLE).unwrap_or_default().split(':').filter_map(join).collect()
+    let entries = simrun_sys::environment::at_start(VARIABLE).and_then(OsStr::to_str);
+    entries.unwrap_or_default().split(':').filter_map(join).collect()
 });
 
 /// Counts something once, if this process is supervised.

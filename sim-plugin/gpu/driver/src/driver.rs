@@ -74,6 +74,7 @@ pub struct State {
 impl State {
     pub(crate) fn initialise(&mut self) -> Outcome {
         if !self.is_initialised && !self.probe.is_on {
+            simrun_sys::environment::remember();
             self.client.connect();
             let config = Config::from_env().unwrap_or_else(|cause| {
                 client::stop_untested(format_args!("{} is invalid: {cause}", config::VARIABLE))
