@@ -50,7 +50,7 @@ static void bare_copy(void *to, void *from) {
 }
 
 static void bare_fill(void) {
-  DRIVER("cuMemsetD8_v2", (void *, unsigned char, size_t), device, 7, SIZE);
+  DRIVER("cuMemsetD8Async", (void *, unsigned char, size_t, void *), device, 7, SIZE, NULL);
   DRIVER("cuStreamSynchronize", (void *), NULL);
 }
 #endif

@@ -21,16 +21,13 @@ jobs:
   build:
     runs-on: ubuntu-latest
     container: rust:1.95-bookworm
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - name: Install the compilers
-        run: |
-          apt-get update
-          apt-get install -y --no-install-recommends clang-19 clang-tools-19 lld-19 llvm-19 libomp-19-dev libhsa-runtime-dev
-          scripts/setup-cuda
+        run: scripts/setup --tests
       - name: Build the bundles
         env:
           NVIDIA_ARCH: ${{ vars.NVIDIA_ARCH || 'sm_90' }}

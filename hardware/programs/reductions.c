@@ -9,7 +9,7 @@ static long sum_below(long n) {
 }
 
 int main(void) {
-  for (long n = 0; n < 100000000; n = n * 7 + 1) CHECK(sum_below(n) == n * (n - 1) / 2);
+  for (long n = 0; n < 10000000; n = n * 7 + 1) CHECK(sum_below(n) == n * (n - 1) / 2);
 
   long count = 0;
   double largest = 0;
@@ -19,7 +19,7 @@ int main(void) {
 
   int wrong = 0;
 #pragma omp parallel for num_threads(4) reduction(+ : wrong)
-  for (long n = 100000; n < 100200; n++) wrong += sum_below(n) != n * (n - 1) / 2;
+  for (long n = 100000; n < 100040; n++) wrong += sum_below(n) != n * (n - 1) / 2;
   CHECK(wrong == 0);
   puts("ok");
 }

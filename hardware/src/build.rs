@@ -1,20 +1,32 @@
 //! Building the bundle.
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use simrun::parallel;
 
-use crate::manifest::{Manifest, Program, Vendor};
+use crate::catalogue::{self, Entry};
+use crate::instructions;
+use crate::manifest::{Manifest, Role, Vendor};
 use crate::process::succeed;
-use crate::toolchain::Toolchain;
+use crate::toolchain::{Toolchain, gcc_library};
 
 const MAX_BYTES: u64 = 60 << 20;
-const BENCHMARKS: [&str; 2] = ["overhead", "transfers"];
-const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// What `--only` calls the arithmetic instructions.
+const INSTRUCTIONS: &str = "instructions";
+
+/// What programs from GCC and flang need, besides the C and C++ libraries.
+const GCC_LIBRARIES: [&str; 5] = [
+    "libatomic.so.1",
+    "libgfortran.so.5",
+    "libgomp.so.1",
+    "libgomp-plugin-nvptx.so.1",
+    "libquadmath.so.0",
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,10 +35,10 @@ pub struct Options {
     /// The archive to write, which unpacks to a folder named bundle.
     #[arg(short, long, default_value = "bundle.tar.gz")]
     output: PathBuf,
-    /// Take the runtime and the plugin from this folder, instead of those built with this command.
+    /// Take the runtime from this folder, instead of those built with this command.
     #[arg(long, value_name = "DIR")]
     runtime: Option<PathBuf>,
-    /// Include only these programs and benchmarks.
+    /// Include only these programs and benchmarks, and the PTX instructions if `instructions` is named.
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     only: Vec<String>,
 }
@@ -34,93 +46,92 @@ pub struct Options {
 pub fn build(options: &Options) -> Result<()> {
     let vendor = Vendor::of(&options.architecture)?;
     let toolchain = Toolchain::new(&options.architecture, vendor)?;
-    let mut programs = sources(&["tests/programs", "hardware/programs"])?;
-    let mut benchmarks = sources(&["bench"])?;
-    benchmarks.retain(|name, _| BENCHMARKS.contains(&name.as_str()));
-    let mut special: BTreeMap<String, Program> = toml::from_str(include_str!("../programs.toml"))?;
-    for name in special.keys().chain(&options.only) {
-        let known = programs.contains_key(name) || benchmarks.contains_key(name);
+    let mut entries = catalogue::entries(vendor)?;
+    for name in &options.only {
+        let known = name == INSTRUCTIONS || entries.iter().any(|entry| entry.name == *name);
         ensure!(known, "there is no program or benchmark named {name:?}");
     }
-    for list in [&mut programs, &mut benchmarks] {
-        list.retain(|name, _| options.only.is_empty() || options.only.contains(name));
-    }
+    let is_wanted =
+        |name: &str| options.only.is_empty() || options.only.iter().any(|it| it == name);
+    entries.retain(|entry| is_wanted(&entry.name));
 
     let own = (!cfg!(debug_assertions)).then_some(Path::new(simrun::BUILT_RUNTIME));
     let runtime = (options.runtime.as_deref().or(own))
         .context("a debug runtime says nothing about speed: add --release to cargo's options")?;
     let staging = tempfile::tempdir()?;
     let bundle = staging.path().join("bundle");
-    for file in ["libomptarget.so", &vendor.plugin_file()] {
-        copy(&runtime.join(file), &bundle.join("runtime").join(file))?;
-    }
-    symlink("libomptarget.so", bundle.join("runtime/libomptarget.so.19.1"))?;
-    copy(&toolchain.libraries.join("libomp.so.5"), &bundle.join("libomp/libomp.so.5"))?;
+    add_runtime(runtime, vendor, &bundle.join("runtime"))?;
+    copy(&toolchain.libraries.join("libomp.so.5"), &bundle.join("lib/libomp.so.5"))?;
     // LLVM's runtime reaches OMPT only by this name.
-    symlink("libomp.so.5", bundle.join("libomp/libomp.so"))?;
-    copy(&env::current_exe()?, &bundle.join("simrun-bundle"))?;
-
-    let mut manifest = Manifest {
-        architecture: options.architecture.clone(),
-        vendor,
-        programs: BTreeMap::new(),
-        benchmarks: benchmarks.keys().cloned().collect(),
-    };
-    let mut broken = Vec::new();
-    for (name, source) in programs.iter().chain(&benchmarks) {
-        let mut program = special.remove(name).unwrap_or_default();
-        if program.left_out.get(vendor).is_none() {
-            eprintln!("compiling {name}");
-            if let Err(error) = toolchain.compile(source, &bundle.join("programs").join(name)) {
-                eprintln!("{error:#}");
-                broken.push(name.as_str());
-            }
-        }
-        program.needs_unified_memory = needs_unified_memory(source)?;
-        if programs.contains_key(name) {
-            manifest.programs.insert(name.clone(), program);
+    symlink("libomp.so.5", bundle.join("lib/libomp.so"))?;
+    if entries.iter().any(|entry| !entry.build.compiler.is_clang()) {
+        for name in GCC_LIBRARIES {
+            copy(&gcc_library(name)?, &bundle.join("lib").join(name))?;
         }
     }
-    let advice = "list what is not for GPUs in hardware/programs.toml";
-    ensure!(broken.is_empty(), "cannot build {}: {advice}", broken.join(", "));
+    copy(&env::current_exe()?, &bundle.join("simrun-bundle"))?;
+    compile_all(&entries, &toolchain, &bundle.join("programs"))?;
+
+    let architecture = options.architecture.clone();
+    let instructions = match toolchain.cuda.filter(|_| is_wanted(INSTRUCTIONS)) {
+        Some(cuda) => instructions::build(
+            &cuda.join("bin/ptxas"),
+            &architecture,
+            &bundle.join(instructions::FILE),
+        )?,
+        None => Vec::new(),
+    };
+    let programs = entries.into_iter().map(|entry| (entry.path(), entry.program)).collect();
+    let manifest = Manifest { architecture, vendor, programs, instructions };
     fs::write(bundle.join(Manifest::FILE), serde_json::to_string_pretty(&manifest)?)?;
     pack(staging.path(), &options.output)
 }
 
-/// The C and C++ files in some folders of the checkout, and their folders with a `build.sh`.
-fn sources(folders: &[&str]) -> Result<BTreeMap<String, PathBuf>> {
-    let mut sources = BTreeMap::new();
-    for folder in folders {
-        for path in entries(&Path::new(CHECKOUT).join(folder))? {
-            let is_source = path.extension().is_some_and(|ending| ending == "c" || ending == "cpp");
-            if is_source || path.join("build.sh").exists() {
-                let name = path.file_stem().unwrap_or_default().display().to_string();
-                ensure!(!sources.contains_key(&name), "two programs are named {name}");
-                sources.insert(name, path);
+/// Makes a runtime folder for real GPUs of one vendor, and for NVIDIA's also for the virtual GPU.
+fn add_runtime(built: &Path, vendor: Vendor, folder: &Path) -> Result<()> {
+    for file in
+        ["libomptarget.so", "libsimrun_redirect.so", "simrun-explain", &vendor.plugin_file()]
+    {
+        copy(&built.join(file), &folder.join(file))?;
+    }
+    if vendor == Vendor::Nvidia {
+        copy(
+            &built.join("libsimrun_gpu_driver.so"),
+            &folder.join(simrun_sys::gpu::VIRTUAL_DRIVER),
+        )?;
+    }
+    Ok(symlink("libomptarget.so", folder.join("libomptarget.so.19.1"))?)
+}
+
+fn compile_all(entries: &[Entry], toolchain: &Toolchain, folder: &Path) -> Result<()> {
+    let entries: Vec<_> = entries.iter().filter(|it| it.program.left_out.is_none()).collect();
+    let compile = |entry: &&Entry| {
+        let flags: &[_] = if entry.program.role == Role::Twin { &["-DFIXED"] } else { &[] };
+        Ok(toolchain.compile(entry.build, &entry.source, flags, &folder.join(entry.path())))
+    };
+    let mut broken = Vec::new();
+    parallel::in_order(
+        &entries,
+        parallel::default_jobs(),
+        compile,
+        |entry, outcome| match outcome {
+            Ok(()) => eprintln!("compiled {}", entry.path()),
+            Err(error) => {
+                eprintln!("{}: {error:#}", entry.path());
+                broken.push(entry.path());
             }
-        }
-    }
-    Ok(sources)
+        },
+    )?;
+    let advice = "list what is not for GPUs in hardware/programs.toml";
+    ensure!(broken.is_empty(), "cannot build {}: {advice}", broken.join(", "));
+    Ok(())
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries =
-        fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
-    entries.map(|entry| Ok(entry?.path())).collect()
-}
-
-fn needs_unified_memory(source: &Path) -> Result<bool> {
-    if source.is_dir() {
-        return entries(source)?
-            .iter()
-            .try_fold(false, |so_far, file| Ok(so_far || needs_unified_memory(file)?));
-    }
-    Ok(fs::read_to_string(source)?.contains("omp requires unified_shared_memory"))
-}
-
+/// Copies an executable or a library, without any debug information that it has.
 fn copy(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to.parent().unwrap_or(to))?;
-    fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
+    let copied = succeed(Command::new("strip").args(["--strip-debug", "-o"]).args([to, from]));
+    copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
 fn pack(staging: &Path, output: &Path) -> Result<()> {

@@ -2,7 +2,10 @@
 //! machine that has only the GPU's driver. The bundle carries a copy of this program.
 
 mod build;
+mod catalogue;
 mod check;
+mod differences;
+mod instructions;
 mod manifest;
 mod process;
 mod run;
@@ -16,9 +19,9 @@ use clap::Parser;
 /// Tests and times the runtime on a real GPU.
 #[derive(Parser)]
 enum Command {
-    /// Builds the bundle, which needs clang 19 but no GPU.
+    /// Builds the bundle, which needs the compilers but no GPU.
     Build(build::Options),
-    /// Runs an unpacked bundle. Exit 0: all is right; 1: a program is not; 2: no GPU, or bad input.
+    /// Runs an unpacked bundle. Exit 0: all is right; 1: something is not; 2: no GPU, or bad input.
     Run(run::Options),
 }
 

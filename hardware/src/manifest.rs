@@ -1,9 +1,12 @@
-//! What a bundle holds, and what `programs.toml` says of each program.
+//! What a bundle holds, and what is expected of each program.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
+
+use crate::instructions::Case;
+use crate::toolchain::{Build, Compiler};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Vendor {
@@ -18,6 +21,14 @@ impl Vendor {
             _ if plain && architecture.starts_with("sm_") => Ok(Self::Nvidia),
             _ if plain && architecture.starts_with("gfx") => Ok(Self::Amd),
             _ => bail!("{architecture:?} is not a GPU architecture such as sm_90 or gfx90a"),
+        }
+    }
+
+    /// Its name in `programs.toml`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Nvidia => "nvidia",
+            Self::Amd => "amd",
         }
     }
 
@@ -38,40 +49,55 @@ impl Vendor {
 pub struct Manifest {
     pub architecture: String,
     pub vendor: Vendor,
+    /// By their folders below `programs`.
     pub programs: BTreeMap<String, Program>,
-    pub benchmarks: Vec<String>,
+    pub instructions: Vec<Case>,
 }
 
 impl Manifest {
     pub const FILE: &str = "manifest.json";
 }
 
+/// What a program is there for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Correct,
+    /// It has a mistake, for which the virtual GPU must give a finding of this kind.
+    Mistake(String),
+    /// It is such a program with its mistake corrected, and prints nothing in particular.
+    Twin,
+    Benchmark,
+}
+
 /// How one program is run and judged.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
-    pub left_out: ByVendor,
+    pub role: Role,
+    /// Why it has not been built.
+    pub left_out: Option<String>,
     pub env: BTreeMap<String, String>,
+    /// All that it must print, if that is not `ok`.
     pub stdout: Option<String>,
-    pub error: ByVendor,
-    /// Found in its source.
+    /// It must fail, with this text in its message.
+    pub error: Option<String>,
     pub needs_unified_memory: bool,
+    /// Whether it uses libgomp, and so no part of Simrun on a real GPU.
+    pub is_from_gcc: bool,
+    /// Whether LLVM 19's runtime can run it too.
+    pub is_from_clang_19: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ByVendor {
-    nvidia: Option<String>,
-    amd: Option<String>,
-    all: Option<String>,
-}
-
-impl ByVendor {
-    pub fn get(&self, vendor: Vendor) -> Option<&str> {
-        let own = match vendor {
-            Vendor::Nvidia => &self.nvidia,
-            Vendor::Amd => &self.amd,
-        };
-        own.as_deref().or(self.all.as_deref())
+impl Program {
+    pub fn new(role: Role, build: Build) -> Self {
+        Self {
+            role,
+            left_out: None,
+            env: BTreeMap::new(),
+            stdout: None,
+            error: None,
+            needs_unified_memory: false,
+            is_from_gcc: build.compiler.is_gcc(),
+            is_from_clang_19: build.compiler == Compiler::Clang19,
+        }
     }
 }

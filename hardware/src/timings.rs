@@ -1,6 +1,5 @@
 //! Running the benchmarks, which print a workload and its nanoseconds on each line.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::Result;
@@ -8,6 +7,7 @@ use serde::Serialize;
 use simrun::{Finished, Verdict};
 use simrun_plugin_api::DeviceInfo;
 
+use crate::manifest::Program;
 use crate::process::Runtime;
 
 /// Ends the name of a line that times the bare driver call for the workload before it.
@@ -37,7 +37,7 @@ impl Timings {
     /// Runs a benchmark, and returns whether it ran to its end on our runtime.
     pub fn measure(
         &mut self,
-        benchmark: &str,
+        benchmark: (&str, &Program),
         ours: &Runtime<'_>,
         llvm: Option<&Runtime<'_>>,
     ) -> Result<bool> {
@@ -62,18 +62,19 @@ fn find(lines: &Lines, name: &str) -> Option<f64> {
     lines.iter().find(|line| line.0 == name).map(|line| line.1)
 }
 
-fn time(runtime: &Runtime<'_>, benchmark: &str, workload: Option<&str>) -> Result<(Lines, bool)> {
+fn time(
+    runtime: &Runtime<'_>,
+    (benchmark, program): (&str, &Program),
+    workload: Option<&str>,
+) -> Result<(Lines, bool)> {
     let timeout = runtime.timeout * TIMEOUT_FACTOR;
-    // The programs test the runtime. A benchmark only has to finish and print its figures.
-    let runtime =
-        Runtime { timeout, requires_simrun: false, folder: runtime.folder.clone(), ..*runtime };
-    let outcome = runtime.run(benchmark, workload, &BTreeMap::new())?;
+    let outcome = Runtime { timeout, ..runtime.clone() }.run(benchmark, program, workload)?;
     let finished = outcome.verdict() == Verdict::Passed;
     let Finished { ending, stdout, stderr } = outcome.finished;
     let (stdout, stderr) = (stdout.text(), stderr.text());
     if !finished {
         let (what, why) = (workload.unwrap_or(benchmark), stderr.lines().next());
-        println!("{} FAIL {what} {ending}: {}", runtime.name, why.unwrap_or(""));
+        println!("{} FAIL {what} {ending}: {}", runtime.name(), why.unwrap_or(""));
     }
     let lines = stdout.lines().filter_map(|line| {
         let (name, nanoseconds) = line.split_once(' ')?;

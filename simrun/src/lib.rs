@@ -8,7 +8,7 @@ mod environment;
 mod findings;
 mod observed;
 mod outputs;
-mod parallel;
+pub mod parallel;
 mod process;
 mod profile;
 #[path = "../redirect/src/releases.rs"]
@@ -19,10 +19,10 @@ mod text;
 mod toolchain;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
 
 use crate::environment::DeviceOptions;
 pub use crate::environment::Variables;
@@ -83,6 +83,13 @@ enum Command {
     /// Write the runtime folder, man pages and completions below a package's prefix
     #[command(hide = true)]
     Stage { prefix: PathBuf },
+}
+
+/// The variables that `simrun exec` sets for these device options, if its runtime is in this folder.
+pub fn variables_for(runtime: &Path, options: &[&str]) -> anyhow::Result<Variables> {
+    let parser = DeviceOptions::augment_args(clap::Command::new("exec").no_binary_name(true));
+    let options = DeviceOptions::from_arg_matches(&parser.try_get_matches_from(options)?)?;
+    options.variables(&runtime::Runtime::at(runtime))
 }
 
 /// Runs the command that this process was started with.

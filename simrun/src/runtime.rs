@@ -56,6 +56,11 @@ impl Runtime {
         Ok(runtime)
     }
 
+    /// A runtime folder that someone else has put together.
+    pub fn at(folder: &Path) -> Self {
+        Self { folder: folder.into(), is_exposed: false }
+    }
+
     pub fn folder(&self) -> &Path {
         &self.folder
     }

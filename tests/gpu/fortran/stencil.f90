@@ -12,7 +12,8 @@ contains
 end module
 
 program stencil
-  use omp_lib
+  ! Without `only`, flang's unoptimised PTX names all of the module's constants, which nvlink lacks.
+  use omp_lib, only: omp_is_initial_device
   use weights
   implicit none
   integer, parameter :: rows = 70, columns = 30

@@ -22,6 +22,9 @@ use crate::bench::Bench;
 /// Two warps, the second of them not full.
 const THREADS: usize = 45;
 
+/// The cases that the hardware bundle also runs on a real GPU.
+const FOR_HARDWARE: &str = include_str!("../../../../../hardware/instructions.txt");
+
 /// The type of a register.
 trait Register: Copy + 'static {
     const TYPE: &str;
@@ -87,6 +90,9 @@ fn word() -> impl Strategy<Value = u64> {
 /// Checks code that computes `d` from `a`, `b`, `c` and `e`. Every third lane is left out by a
 /// branch, and must keep the `d` that it had.
 fn check_code(code: &str, types: &[&str], reference: &dyn Fn(&[u64]) -> u64, read: fn(u64) -> u64) {
+    let case = format!("{}: {code}", types.join(" "));
+    let is_listed = FOR_HARDWARE.lines().any(|line| line == case);
+    assert!(is_listed, "add this line to hardware/instructions.txt:\n{case}");
     let mut body = String::from("mad.wide.u32 own, id, 40, data;\n");
     for ((name, of), offset) in ["d", "a", "b", "c", "e"].iter().zip(types).zip((0..).step_by(8)) {
         body += &match *of {
