@@ -13,6 +13,7 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use memmap2::{Mmap, UncheckedAdvice};
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 use simrun_sys::fork::{Generation, PerProcess};
@@ -228,7 +229,7 @@ pub enum ReadError {
 pub struct EventFile {
     /// That process.
     pub header: Header,
-    bytes: Vec<u8>,
+    bytes: Mmap,
 }
 
 impl EventFile {
@@ -244,15 +245,16 @@ impl EventFile {
     pub fn read_all(folder: &Path) -> Result<Vec<Self>, ReadError> {
         let mut files = Vec::new();
         for path in Self::paths_in(folder).map_err(|cause| ReadError::Io(folder.into(), cause))? {
-            let bytes = fs::read(&path).map_err(|cause| ReadError::Io(path, cause))?;
-            files.extend(Self::from_bytes(bytes)?);
+            // SAFETY: a writer that still runs never changes a frame that it has published.
+            let bytes = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+            files.extend(Self::new(bytes.map_err(|cause| ReadError::Io(path, cause))?)?);
         }
         files.sort_by_key(|file| file.header.time);
         Ok(files)
     }
 
     /// A file's content, or none if its process was killed while making it.
-    pub fn from_bytes(bytes: Vec<u8>) -> Result<Option<Self>, ReadError> {
+    fn new(bytes: Mmap) -> Result<Option<Self>, ReadError> {
         let Some(first) = frames(&bytes).next().transpose()? else { return Ok(None) };
         let header = match postcard::take_from_bytes(first).or(Err(ReadError::Damaged))? {
             (VERSION, rest) => postcard::from_bytes(rest).or(Err(ReadError::Damaged))?,
@@ -271,7 +273,8 @@ impl EventFile {
     }
 }
 
-fn frames(bytes: &[u8]) -> impl Iterator<Item = Result<&[u8], ReadError>> {
+/// The frames of a file. It may be far larger than the memory, so each chunk is let go after its last.
+fn frames(bytes: &Mmap) -> impl Iterator<Item = Result<&[u8], ReadError>> {
     let mut next = Some(0);
     std::iter::from_fn(move || {
         loop {
@@ -279,7 +282,18 @@ fn frames(bytes: &[u8]) -> impl Iterator<Item = Result<&[u8], ReadError>> {
             let (length, rest) = bytes.get(at..)?.split_first_chunk()?;
             match u32::from_le_bytes(*length) {
                 0 => return None,
-                SKIP => next = Some((at + 1).next_multiple_of(CHUNK)),
+                SKIP => {
+                    let end = (at + 1).next_multiple_of(CHUNK);
+                    // SAFETY: the mapping is shared, so the same bytes come back if they are read again.
+                    _ = unsafe {
+                        bytes.unchecked_advise_range(
+                            UncheckedAdvice::DontNeed,
+                            end - CHUNK,
+                            CHUNK.min(bytes.len() + CHUNK - end),
+                        )
+                    };
+                    next = Some(end);
+                }
                 CUT_SHORT => return Some(Err(ReadError::CutShort)),
                 length => {
                     next = Some(at + LENGTH_SIZE + (length as usize).next_multiple_of(LENGTH_SIZE));

@@ -72,7 +72,10 @@ fn an_incomplete_or_foreign_file_is_an_error() {
     Writer::new(folder.path()).write(&event(&"x".repeat(2 << 20)));
     let files = EventFile::read_all(folder.path()).unwrap();
     assert!(matches!(files[0].records().next(), Some(Err(ReadError::CutShort))));
-    assert!(matches!(EventFile::from_bytes(vec![1, 0, 0, 0, 99]), Err(ReadError::Version(99))));
+    std::fs::write(folder.path().join("empty.events"), []).unwrap();
+    assert_eq!(EventFile::read_all(folder.path()).unwrap().len(), 1);
+    std::fs::write(folder.path().join("foreign.events"), [1, 0, 0, 0, 99]).unwrap();
+    assert!(matches!(EventFile::read_all(folder.path()), Err(ReadError::Version(99))));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Chrome's trace format, which Perfetto opens. Events are written as they are made.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
@@ -8,6 +9,7 @@ use serde_json::{json, to_writer};
 
 use super::activity::Kind;
 use super::process::{Process, Span, place};
+use super::tracks::{Entry, Track};
 
 /// The most descriptions that are kept for reuse. A program whose sizes all differ would fill any memory.
 const KEPT_DESCRIPTIONS: usize = 1 << 16;
@@ -39,10 +41,10 @@ fn write_name(
     out: &mut impl Write,
     what: &str,
     (pid, tid): (usize, usize),
-    title: &str,
+    (title, position): (&str, usize),
 ) -> io::Result<()> {
     let event = |key: &str, value| json!({"ph": "M", "pid": pid, "tid": tid, "name": format!("{what}_{key}"), "args": {key: value}});
-    write!(out, "\n{},\n{}", event("name", json!(title)), event("sort_index", json!(tid)))
+    write!(out, "\n{},\n{}", event("name", json!(title)), event("sort_index", json!(position)))
 }
 
 /// Writes a piece of an event, and then a time in microseconds.
@@ -52,8 +54,8 @@ fn write_time(out: &mut impl Write, start: &str, nanoseconds: u64) -> io::Result
 }
 
 /// The end of a span's event, from the comma after its duration.
-fn describe(span: &Span<'_>, site: &str) -> String {
-    let source = &*place(site);
+fn describe(span: &Span<'_>) -> String {
+    let source = &*place(span.site);
     let args = Details {
         device: span.device,
         thread: span.thread,
@@ -80,32 +82,41 @@ pub fn write_trace(processes: &[Process<'_>], mut out: impl Write) -> io::Result
     for process in processes {
         let pid = ids.next().unwrap_or_default();
         out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
-        write_name(&mut out, "process", (pid, pid), &process.title())?;
-        for (track, tid) in process.tracks().into_iter().zip(&mut ids) {
-            out.write_all(b",")?;
-            write_name(&mut out, "thread", (pid, tid), &track.title)?;
-            let start = format!(",\n{{\"ph\":\"X\",\"pid\":{pid},\"tid\":{tid},\"ts\":");
-            for span in track.spans {
-                if descriptions.len() == KEPT_DESCRIPTIONS {
-                    descriptions.clear();
+        write_name(&mut out, "process", (pid, pid), (&process.title(), pid))?;
+        // Each track's id, and the start of its events.
+        let mut tracks = BTreeMap::new();
+        process.timeline(|track, entry| {
+            let (_, start) = tracks.entry(track).or_insert_with(|| {
+                let tid = ids.next().unwrap_or_default();
+                let fields = match track {
+                    Track::Memory { .. } => {
+                        format!(r#""C","name":"{}""#, process.track_title(track))
+                    }
+                    _ => format!(r#""X","tid":{tid}"#),
+                };
+                (tid, format!(",\n{{\"ph\":{fields},\"pid\":{pid},\"ts\":"))
+            });
+            let span = match entry {
+                Entry::Span(span) => span,
+                Entry::Level { time, bytes } => {
+                    write_time(&mut out, start, time)?;
+                    return write!(out, r#","args":{{"bytes":{bytes}}}}}"#);
                 }
-                let site = process.site(span);
-                let numbers = (span.device, span.destination, span.thread, span.bytes);
-                let key = (span.kind, span.name, site, span.outcome.remark(), numbers);
-                let description = descriptions.entry(key).or_insert_with(|| describe(span, site));
-                write_time(&mut out, &start, span.start)?;
-                write_time(&mut out, r#","dur":"#, span.end - span.start)?;
-                out.write_all(description.as_bytes())?;
+            };
+            if descriptions.len() == KEPT_DESCRIPTIONS {
+                descriptions.clear();
             }
-        }
-        for (device, levels) in process.memory() {
-            let start = format!(
-                ",\n{{\"ph\":\"C\",\"pid\":{pid},\"name\":\"device {device} memory\",\"ts\":"
-            );
-            for (time, bytes) in levels {
-                write_time(&mut out, &start, time)?;
-                write!(out, r#","args":{{"bytes":{bytes}}}}}"#)?;
-            }
+            let numbers = (span.device, span.destination, span.thread, span.bytes);
+            let key = (span.kind, span.name, span.site, span.outcome.remark(), numbers);
+            let description = descriptions.entry(key).or_insert_with(|| describe(span));
+            write_time(&mut out, start, span.start)?;
+            write_time(&mut out, r#","dur":"#, span.end - span.start)?;
+            out.write_all(description.as_bytes())
+        })?;
+        tracks.retain(|track, _| !matches!(track, Track::Memory { .. }));
+        for (position, (track, (tid, _))) in tracks.into_iter().enumerate() {
+            out.write_all(b",")?;
+            write_name(&mut out, "thread", (pid, tid), (&process.track_title(track), position))?;
         }
     }
     out.write_all(b"\n]}\n")?;

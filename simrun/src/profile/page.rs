@@ -1,15 +1,17 @@
 //! One self-contained page. All that comes from the program reaches it as JSON, in which no `<`
 //! is left, and the page's scripts show it only as text.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::activity::Kind;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::ser::Formatter;
 
 use super::Profile;
+use super::activity::Kind;
 use super::process::{Process, place};
+use super::tracks::{Entry, Track};
 
 /// A mistake that the program made.
 #[derive(Serialize)]
@@ -41,25 +43,13 @@ struct Label {
 struct Group {
     title: String,
     tracks: Vec<Series>,
-    memory: Vec<Series>,
 }
 
-/// Rows of numbers, end to end. The first of each is the time since the row before, to save digits.
 #[derive(Serialize)]
 struct Series {
     title: String,
-    numbers: Vec<u64>,
-}
-
-impl Series {
-    fn new<const N: usize>(title: String, rows: impl Iterator<Item = [u64; N]>) -> Self {
-        let mut last = 0;
-        let relative = |mut row: [u64; N]| {
-            (row[0], last) = (row[0].saturating_sub(last), row[0]);
-            row
-        };
-        Self { title, numbers: rows.flat_map(relative).collect() }
-    }
+    kind: &'static str,
+    id: u64,
 }
 
 /// The position in `COLOURS` of `page/paint.js`.
@@ -95,36 +85,47 @@ pub fn write_page(
     findings: &[Finding],
     mut out: impl Write,
 ) -> io::Result<()> {
-    let (mut labels, mut known) = (Vec::new(), FxHashMap::default());
-    let mut groups = Vec::new();
-    for process in processes {
-        let mut tracks = Vec::new();
-        for track in process.tracks() {
-            let rows = track.spans.iter().map(|span| {
-                let site = process.site(span);
-                let key = (span.kind, span.name, site, span.outcome.remark());
-                let label = *known.entry(key).or_insert_with(|| {
-                    let source = place(site).into_owned();
-                    labels.push(Label {
-                        text: span.label(&source),
-                        source,
-                        colour: colour(span.kind),
-                    });
-                    labels.len() as u64 - 1
-                });
-                [span.start, span.end - span.start, label, span.bytes]
-            });
-            tracks.push(Series::new(track.title, rows));
-        }
-        let memory = process.memory().into_iter().map(|(device, levels)| {
-            Series::new(format!("device {device} memory"), levels.into_iter().map(<[u64; 2]>::from))
-        });
-        groups.push(Group { title: process.title(), tracks, memory: memory.collect() });
-    }
-
-    let page = Page { command, findings, profile, labels, processes: groups };
     write!(out, "{}", include_str!("assets/page.html"))?;
     write!(out, "<style>\n{}</style>\n", include_str!("assets/page.css"))?;
+    // The entries go out as they come, each with its track's id. To save digits, its time counts from the
+    // entry before it on that track.
+    write!(out, r#"<script type="application/json" id="entries">["#)?;
+    let (mut labels, mut known, mut groups) = (Vec::new(), FxHashMap::default(), Vec::new());
+    let (mut ids, mut separator) = (0.., "");
+    for process in processes {
+        let mut tracks = BTreeMap::new();
+        process.timeline(|track, entry| {
+            let (id, last) = tracks.entry(track).or_insert_with(|| (ids.next().unwrap_or(0), 0));
+            let mut since = |time: u64| time.saturating_sub(std::mem::replace(last, time));
+            let numbers = match entry {
+                Entry::Level { time, bytes } => &[*id, since(time), bytes][..],
+                Entry::Span(span) => {
+                    let key = (span.kind, span.name, span.site, span.outcome.remark());
+                    let label = *known.entry(key).or_insert_with(|| {
+                        let (source, colour) = (place(span.site).into_owned(), colour(span.kind));
+                        labels.push(Label { text: span.label(&source), source, colour });
+                        labels.len() as u64 - 1
+                    });
+                    &[*id, since(span.start), span.end - span.start, label, span.bytes]
+                }
+            };
+            numbers.iter().try_for_each(|number| {
+                out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
+                Ok(serde_json::to_writer(&mut out, number)?)
+            })
+        })?;
+        let series = |(track, (id, _))| {
+            let kind = if matches!(track, Track::Memory { .. }) { "memory" } else { "track" };
+            Series { title: process.track_title(track), kind, id }
+        };
+        groups.push(Group {
+            title: process.title(),
+            tracks: tracks.into_iter().map(series).collect(),
+        });
+    }
+    writeln!(out, "]</script>")?;
+
+    let page = Page { command, findings, profile, labels, processes: groups };
     write!(out, r#"<script type="application/json" id="data">"#)?;
     page.serialize(&mut serde_json::Serializer::with_formatter(&mut out, InScript))?;
     let scripts = [

@@ -24,7 +24,14 @@ pub struct Profile {
 impl Profile {
     /// Waste among copies is found only if the events include digests. `sim` gives the speed of virtual links.
     pub fn of(processes: &[Process<'_>], sim: &Config) -> Self {
-        Self { constructs: constructs(processes), waste: wasted_work(processes, sim) }
+        let (mut sums, mut wasted) = (BTreeMap::<_, Sums>::new(), Wasted::default());
+        for process in processes {
+            let add = |span: &_| add_to_sums(&mut sums, span);
+            waste::find(process.spans().inspect(add), |span, waste, freeing| {
+                wasted.add(sim, process.devices.get(&span.device).copied(), span, waste, freeing)
+            });
+        }
+        Self { constructs: constructs(processes, sums), waste: wasted.table() }
     }
 }
 
@@ -55,28 +62,26 @@ fn origin(kind: Kind, site: &str) -> String {
     }
 }
 
-fn constructs(processes: &[Process<'_>]) -> Table {
-    let mut all = BTreeMap::<(Kind, &str), Sums>::new();
-    for process in processes {
-        for span in &process.spans {
-            let sums = all.entry((process.owner(span).kind, process.site(span))).or_default();
-            if span.construct.is_none() {
-                sums.calls += 1;
-                sums.time += span.time();
-            }
-            let bytes = if span.outcome.remark().is_none() { span.bytes } else { 0 };
-            match span.kind {
-                Kind::Kernel => sums.kernels += span.time(),
-                Kind::Allocate => sums.allocated += bytes,
-                Kind::ToDevice => sums.to_device += bytes,
-                Kind::FromDevice => sums.from_device += bytes,
-                _ => {}
-            }
-            if matches!(span.kind, Kind::ToDevice | Kind::FromDevice | Kind::BetweenDevices) {
-                sums.copies += span.time();
-            }
-        }
+fn add_to_sums<'a>(all: &mut BTreeMap<(Kind, &'a str), Sums>, span: &Span<'a>) {
+    let sums = all.entry((span.owner, span.site)).or_default();
+    if !span.is_in_construct {
+        sums.calls += 1;
+        sums.time += span.time();
     }
+    let bytes = if span.outcome.remark().is_none() { span.bytes } else { 0 };
+    match span.kind {
+        Kind::Kernel => sums.kernels += span.time(),
+        Kind::Allocate => sums.allocated += bytes,
+        Kind::ToDevice => sums.to_device += bytes,
+        Kind::FromDevice => sums.from_device += bytes,
+        _ => {}
+    }
+    if matches!(span.kind, Kind::ToDevice | Kind::FromDevice | Kind::BetweenDevices) {
+        sums.copies += span.time();
+    }
+}
+
+fn constructs(processes: &[Process<'_>], all: BTreeMap<(Kind, &str), Sums>) -> Table {
     let lacks_lines = (all.keys())
         .any(|(kind, site)| kind.is_construct() && (site.is_empty() || place(site) != *site));
     let is_fortran =
@@ -141,48 +146,60 @@ impl Waste {
     }
 }
 
-fn wasted_work(processes: &[Process<'_>], sim: &Config) -> Table {
-    // The count, the bytes and the saving.
-    let mut all = BTreeMap::<(Waste, Kind, &str, Kind, &str), [u64; 3]>::new();
-    let mut grounds = BTreeSet::new();
-    for process in processes {
-        for (index, (waste, freeing)) in waste::find(&process.spans) {
-            let span = &process.spans[index];
-            let saving = if span.kind == Kind::Allocate {
-                span.time() + freeing
-            } else {
-                let (saving, ground) =
-                    copy_cost(sim, process.devices.get(&span.device).copied(), span);
-                grounds.insert(ground);
-                saving
-            };
-            let key = (waste, process.owner(span).kind, process.site(span), span.kind, span.name);
-            let [count, bytes, saved] = all.entry(key).or_default();
-            (*count, *bytes) = (*count + 1, *bytes + span.bytes);
-            *saved = saved.saturating_add(saving);
-        }
+#[derive(Default)]
+struct Wasted<'a> {
+    /// The count, the bytes and the saving, by the owner's kind and site and the span's kind and name.
+    all: BTreeMap<(Waste, Kind, &'a str, Kind, &'a str), [u64; 3]>,
+    /// What the savings on copies rest on.
+    grounds: BTreeSet<&'static str>,
+}
+
+impl<'a> Wasted<'a> {
+    fn add(
+        &mut self,
+        sim: &Config,
+        device: Option<DeviceName<'_>>,
+        span: &Span<'a>,
+        waste: Waste,
+        freeing: u64,
+    ) {
+        let saving = if span.kind == Kind::Allocate {
+            span.time() + freeing
+        } else {
+            let (saving, ground) = copy_cost(sim, device, span);
+            self.grounds.insert(ground);
+            saving
+        };
+        let key = (waste, span.owner, span.site, span.kind, span.name);
+        let [count, bytes, saved] = self.all.entry(key).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + span.bytes);
+        *saved = saved.saturating_add(saving);
     }
-    let kinds: BTreeSet<_> = all.keys().map(|(waste, ..)| *waste).collect();
-    let mut all: Vec<_> = all.into_iter().collect();
-    all.sort_by_key(|(_, [.., saving])| Reverse(*saving));
-    let total = all.iter().fold(0u64, |total, (_, [.., saving])| total.saturating_add(*saving));
-    let rows = all.iter().map(|&((waste, owner, site, kind, name), [count, bytes, saving])| {
-        let way = if kind == Kind::Allocate { "" } else { kind.name() };
-        let data = format!("{} {way}", if name.is_empty() { "memory" } else { name });
-        let [what, data] = [waste.explain()[0], data.trim_end()].map(str::to_owned);
-        vec![time(saving), count.to_string(), size(bytes), what, data, origin(owner, site)]
-    });
-    Table {
-        title: match all.len() {
-            0 => "No wasted work was found.".into(),
-            _ => format!("Wasted work: about {} could be saved", time(total)),
-        },
-        columns: &["saving", "times", "bytes", "what", "data", "construct"],
-        figures: 3,
-        rows: rows.collect(),
-        notes: (kinds.into_iter().map(|waste| waste.explain().join(": ")))
-            .chain(grounds.into_iter().map(|ground| format!("Savings on copies are {ground}.")))
-            .collect(),
+
+    fn table(self) -> Table {
+        let Self { all, grounds } = self;
+        let kinds: BTreeSet<_> = all.keys().map(|(waste, ..)| *waste).collect();
+        let mut all: Vec<_> = all.into_iter().collect();
+        all.sort_by_key(|(_, [.., saving])| Reverse(*saving));
+        let total = all.iter().fold(0u64, |total, (_, [.., saving])| total.saturating_add(*saving));
+        let rows = all.iter().map(|&((waste, owner, site, kind, name), [count, bytes, saving])| {
+            let way = if kind == Kind::Allocate { "" } else { kind.name() };
+            let data = format!("{} {way}", if name.is_empty() { "memory" } else { name });
+            let [what, data] = [waste.explain()[0], data.trim_end()].map(str::to_owned);
+            vec![time(saving), count.to_string(), size(bytes), what, data, origin(owner, site)]
+        });
+        Table {
+            title: match all.len() {
+                0 => "No wasted work was found.".into(),
+                _ => format!("Wasted work: about {} could be saved", time(total)),
+            },
+            columns: &["saving", "times", "bytes", "what", "data", "construct"],
+            figures: 3,
+            rows: rows.collect(),
+            notes: (kinds.into_iter().map(|waste| waste.explain().join(": ")))
+                .chain(grounds.into_iter().map(|ground| format!("Savings on copies are {ground}.")))
+                .collect(),
+        }
     }
 }
 

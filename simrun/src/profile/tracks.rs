@@ -1,73 +1,105 @@
-//! The rows of a timeline: one for each thread, and enough for each device that nothing overlaps.
+//! The rows of a timeline: one for each thread, enough for each device that nothing overlaps, and one for
+//! each device's memory.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::io;
 
-use super::activity::Kind;
 use rustc_hash::FxHashMap;
 
+use super::activity::Kind;
 use super::process::{Outcome, Process, Span};
 
-pub(crate) struct Track<'p, 'a> {
-    pub(crate) title: String,
-    /// In order of time.
-    pub(crate) spans: Vec<&'p Span<'a>>,
+/// They are shown in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Track {
+    Thread(u32),
+    Lane { device: u32, lane: usize },
+    Memory { device: u32 },
+}
+
+pub(crate) enum Entry<'s, 'a> {
+    Span(&'s Span<'a>),
+    /// The bytes that are allocated from some time on.
+    Level {
+        time: u64,
+        bytes: u64,
+    },
 }
 
 impl<'a> Process<'a> {
-    /// A thread shows what it called, and a device what that made it do.
-    pub(crate) fn tracks(&self) -> Vec<Track<'_, 'a>> {
-        let mut threads = BTreeMap::<u32, Vec<&Span<'a>>>::new();
-        let mut devices = BTreeMap::<u32, Vec<Vec<&Span<'a>>>>::new();
-        for span in &self.spans {
-            if span.construct.is_none() {
-                threads.entry(span.thread).or_default().push(span);
+    /// Gives out the entries of all tracks, those of each in order of time. A thread shows what it called,
+    /// and a device what that made it do.
+    pub(crate) fn timeline(
+        &self,
+        mut add: impl FnMut(Track, Entry<'_, 'a>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (mut lanes_end, mut memory) = (BTreeMap::<u32, Vec<u64>>::new(), Memory::default());
+        for span in self.spans() {
+            if !span.is_in_construct {
+                add(Track::Thread(span.thread), Entry::Span(&span))?;
             }
             if !span.kind.is_construct() {
-                let lanes = devices.entry(span.device).or_default();
-                let is_free = |lane: &&mut Vec<&Span<'_>>| lane[lane.len() - 1].end <= span.start;
-                match lanes.iter_mut().find(is_free) {
-                    Some(lane) => lane.push(span),
-                    None => lanes.push(vec![span]),
-                }
+                let (device, ends) = (span.device, lanes_end.entry(span.device).or_default());
+                let lane = ends.iter().position(|end| *end <= span.start).unwrap_or(ends.len());
+                ends.resize(ends.len().max(lane + 1), 0);
+                ends[lane] = span.end;
+                add(Track::Lane { device, lane }, Entry::Span(&span))?;
             }
+            memory.give_out(span.start, &mut add)?;
+            memory.note(&span);
         }
-        let mut tracks: Vec<_> = (threads.into_iter())
-            .map(|(thread, spans)| Track { title: self.thread_title(thread), spans })
-            .collect();
-        for (device, lanes) in devices {
-            tracks.extend(lanes.into_iter().enumerate().map(|(lane, spans)| match lane {
-                0 => Track { title: self.device_title(device), spans },
-                _ => Track { title: format!("device {device}, lane {}", lane + 1), spans },
-            }));
-        }
-        tracks
+        memory.give_out(u64::MAX, &mut add)
     }
 
-    /// For each device, the times at which its allocated bytes changed, with their new number.
-    pub(crate) fn memory(&self) -> BTreeMap<u32, Vec<(u64, u64)>> {
-        // An address can be handed out again before the free that gave it back has returned.
-        let mut changes: Vec<_> = (self.spans.iter())
-            .filter_map(|span| match (span.kind, span.outcome) {
-                (Kind::Allocate, Outcome::Done) if !span.is_exposed => Some((span.end, span)),
-                (Kind::Free, Outcome::Done) => Some((span.start, span)),
-                _ => None,
-            })
-            .collect();
-        changes.sort_by_key(|(time, _)| *time);
-
-        let mut sizes = FxHashMap::default();
-        let mut levels = BTreeMap::<u32, Vec<(u64, u64)>>::new();
-        for (time, span) in changes {
-            let key = (span.device, span.address);
-            let freed = match span.kind {
-                Kind::Allocate => sizes.insert(key, span.bytes),
-                _ => sizes.remove(&key),
-            };
-            let levels = levels.entry(span.device).or_default();
-            let before = levels.last().map_or(0, |(_, bytes)| *bytes);
-            levels.push((time, before + span.bytes - freed.unwrap_or(0)));
+    pub(crate) fn track_title(&self, track: Track) -> String {
+        match track {
+            Track::Thread(thread) => self.thread_title(thread),
+            Track::Lane { device, lane: 0 } => self.device_title(device),
+            Track::Lane { device, lane } => format!("device {device}, lane {}", lane + 1),
+            Track::Memory { device } => format!("device {device} memory"),
         }
-        levels
+    }
+}
+
+/// An address can be handed out again before the free that gave it back has returned. So an allocation
+/// counts from its end, and a free from its start.
+#[derive(Default)]
+struct Memory {
+    /// The time, device, address and new size of the changes that have yet to count, the earliest on top.
+    changes: BinaryHeap<Reverse<(u64, u32, u64, u64)>>,
+    sizes: FxHashMap<(u32, u64), u64>,
+    levels: FxHashMap<u32, u64>,
+}
+
+impl Memory {
+    fn note(&mut self, span: &Span<'_>) {
+        let time = match (span.kind, span.outcome) {
+            (Kind::Allocate, Outcome::Done) if !span.is_exposed => span.end,
+            (Kind::Free, Outcome::Done) => span.start,
+            _ => return,
+        };
+        self.changes.push(Reverse((time, span.device, span.address, span.bytes)));
+    }
+
+    fn give_out<'a>(
+        &mut self,
+        until: u64,
+        add: &mut impl FnMut(Track, Entry<'_, 'a>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        while let Some(&Reverse((time, device, address, size))) = self.changes.peek()
+            && time <= until
+        {
+            self.changes.pop();
+            let freed = match size {
+                0 => self.sizes.remove(&(device, address)),
+                _ => self.sizes.insert((device, address), size),
+            };
+            let level = self.levels.entry(device).or_default();
+            *level = *level + size - freed.unwrap_or(0);
+            add(Track::Memory { device }, Entry::Level { time, bytes: *level })?;
+        }
+        Ok(())
     }
 }
 

@@ -11,9 +11,22 @@ const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
 const rows = [];
 let [first, last, events, bottom] = [Infinity, 0, 0, AXIS];
 
-/** @type {(kind: Row["kind"], series: Series) => void} */
-const addRow = (kind, { title, numbers }) => {
-  const stride = kind === "track" ? 4 : 2;
+/** @type {(kind: Row["kind"]) => number} */
+const strideOf = (kind) => (kind === "track" ? 4 : 2);
+
+/** The numbers of each track, by its id. In the page they are mixed, each entry after its track's id. */
+const numbersOf = new Map(
+  page.processes.flatMap((it) => it.tracks).map(({ id, kind }) => [id, { kind, numbers: /** @type {number[]} */ ([]) }]),
+);
+/** @type {number[]} */
+const entries = JSON.parse(byId("entries").textContent ?? "");
+for (let at = 0, track; (track = numbersOf.get(entries[at++])); ) {
+  for (let left = strideOf(track.kind); left > 0; left--) track.numbers.push(entries[at++]);
+}
+
+/** @type {(series: Series) => void} */
+const addRow = ({ title, kind, id }) => {
+  const [numbers, stride] = [numbersOf.get(id)?.numbers ?? [], strideOf(kind)];
   let peak = 0;
   for (let at = 0, time = 0; at < numbers.length; at += stride) {
     numbers[at] = time += numbers[at];
@@ -27,10 +40,9 @@ const addRow = (kind, { title, numbers }) => {
   bottom += HEIGHTS[kind];
 };
 
-for (const { title, tracks, memory } of page.processes) {
-  addRow("process", { title, numbers: [] });
-  tracks.forEach((series) => addRow("track", series));
-  memory.forEach((series) => addRow("memory", series));
+for (const { title, tracks } of page.processes) {
+  addRow({ title, kind: "process", id: -1 });
+  tracks.forEach(addRow);
 }
 
 /** @type {View} */

@@ -1,7 +1,7 @@
 // The data of `page.rs`, and how its numbers are shown. The scripts are joined into one module.
 
-/** @typedef {{title: string, numbers: number[]}} Series */
-/** @typedef {{title: string, tracks: Series[], memory: Series[]}} Group */
+/** @typedef {{title: string, kind: Row["kind"], id: number}} Series */
+/** @typedef {{title: string, tracks: Series[]}} Group */
 /** @typedef {{text: string, source: string, colour: number}} Label */
 /** @typedef {{title: string, columns: string[], figures: number, rows: string[][], notes: string[]}} Table */
 /**
