@@ -143,6 +143,9 @@ impl Scalar<'_> {
                 let is_compiled = source.is_compiled_with(self.region.end - 1, at.min(end - 1));
                 return (is_compiled && self.is_read(read)).then_some(read);
             }
+            if at == function.end && scope.is_some_and(|it| self.goes_to_caller(it, &function)) {
+                return source.is_compiled_with(self.region.end - 1, at - 1).then_some(at - 1);
+            }
             let is_jump =
                 is_among("break continue goto go throw exit cycle stop else case", source.text(at))
                     || source.text(at) == "return"
@@ -160,6 +163,18 @@ impl Scalar<'_> {
             }
         }
         None
+    }
+
+    /// Whether it is the result of a Fortran function, or an argument that is there for a result.
+    fn goes_to_caller(&self, declaration: usize, function: &Range<usize>) -> bool {
+        let source = self.source;
+        let head = source.texts(function.start..source.end_of_expression(function.start));
+        let attributes = source.texts(source.start_of_statement(declaration)..declaration);
+        let is_result = head.starts_with(&["function", self.name])
+            || head.windows(3).any(|it| it == ["result", "(", self.name]);
+        let is_output =
+            attributes.windows(3).any(|it| matches!(it, ["intent", "(", "out" | "inout"]));
+        source.is_fortran && source.text(function.end - 1) == "end" && (is_result || is_output)
     }
 
     /// Whether other code could change it without its name.
@@ -314,5 +329,23 @@ mod tests {
         assert!(!program("", "call g(x)\nprint *, x"));
         assert!(!program("", "read (*, *) x"));
         assert!(!program("if (n > 0) then", "else\nprint *, x\nend if"));
+    }
+
+    #[test]
+    fn the_caller_reads_what_a_fortran_procedure_returns() {
+        let function = |head: &str, after: &str| {
+            let region = "!$omp target\nx = 1\n!$omp end target";
+            let source =
+                Source::new(&format!("function {head}\n{region}\n{after}\nend function"), true);
+            let start = source.tokens.iter().position(|it| it.has(&["target"])).unwrap();
+            let declaration = (0..start).rfind(|at| source.text(*at) == "x");
+            let region = start..source.end_of(start);
+            Scalar { source: &source, name: "x", declaration, region }.next_read().is_some()
+        };
+        for head in ["f() result(x)\nreal :: x", "x()\nreal :: x", "f(x)\nreal, intent(out) :: x"] {
+            assert!(function(head, ""), "{head}");
+            assert!(!function(head, "x = 2"), "{head}");
+        }
+        assert!(!function("f()\nreal :: x", "") && !function("f(x)\nreal, value :: x", ""));
     }
 }
