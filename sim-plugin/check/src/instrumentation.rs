@@ -16,14 +16,14 @@ pub mod host {
     use crate::instance::{ENGINE, with_thread};
 
     #[inline(always)]
-    pub fn access_of<const N: usize>(address: usize, is_write: bool, caller: usize) {
+    pub fn access_of<const N: usize>(Access { address, is_write, caller, .. }: Access) {
         #[inline(never)]
-        fn slow_path(address: usize, len: usize, is_write: bool, caller: usize) {
+        extern "C" fn slow_path(address: usize, caller: usize, len: usize, is_write: bool) {
             let access = Access::new(address, len, is_write, caller);
             with_thread(|thread| ENGINE.host_access(&mut thread.state, access));
         }
         if ENGINE.watches(address, N) {
-            slow_path(address, N, is_write, caller);
+            slow_path(address, caller, N, is_write);
         }
     }
 
@@ -40,14 +40,22 @@ pub mod device {
     use crate::instance::device;
 
     #[inline(always)]
-    pub fn access_of<const N: usize>(address: usize, is_write: bool, caller: usize) {
+    pub fn access_of<const N: usize>(access: Access) {
         if let Some(checker) = device() {
-            checker.access_of::<N>(address, is_write, caller);
+            checker.access_of::<N>(access);
         }
     }
 
+    /// Atomic operations come here, and so do the long vectors of `simd` loops.
+    #[inline(always)]
     pub fn access(access: Access) {
-        device().inspect(|checker| checker.access(access));
+        match access.len {
+            4 => access_of::<4>(access),
+            8 => access_of::<8>(access),
+            32 => access_of::<32>(access),
+            64 => access_of::<64>(access),
+            _ => _ = device().inspect(|checker| checker.access(access)),
+        }
     }
 
     pub fn copy(to: usize, from: usize, len: usize, caller: usize) {
@@ -59,7 +67,7 @@ macro_rules! sized {
     ($side:ident, $suffix:literal, $verb:literal, $is_write:literal, $($len:literal)*) => {$(
         const _: () = {
             extern "C" fn body(address: usize, caller: usize) {
-                $side::access_of::<$len>(address, $is_write, caller);
+                $side::access_of::<$len>(Access::new(address, $len, $is_write, caller));
             }
             with_caller!(concat!("__simrun_", $verb, $len, $suffix), "rsi", body);
         };

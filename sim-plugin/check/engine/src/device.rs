@@ -14,7 +14,7 @@ use simrun_sys::{PAGE, lock, unpoisoned};
 
 use crate::platform::{Access, FindingKey, Platform, Reported};
 use crate::runs::{Recorder, Run};
-use crate::shadow::state::{self, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
+use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
 use crate::shadow::{
     AddressSpace, Nearby, Piece, ShadowMemory, SpaceId, Storage, WORD, authors_at,
 };
@@ -139,22 +139,20 @@ impl<P: Platform> DeviceChecker<P> {
         unsafe { log_before(&self.space.memory) }
     }
 
-    /// Checks an access of `N` bytes, at most 16. This is the fast path: it handles a correct access
+    /// Checks an access whose length is `N`, at most 64. This is the fast path: it handles a correct access
     /// with one load of its states, and leaves all else to [`Self::access`].
     #[inline(always)]
-    pub fn access_of<const N: usize>(&self, address: usize, is_write: bool, caller: usize) {
-        let Some((state, is_heap)) = self.space.state(address) else { return };
+    pub fn access_of<const N: usize>(&self, access: Access) {
+        let Access { address, is_write, is_atomic, caller, .. } = access;
+        let slow_path = || self.slow_path(address, caller, N, is_write, is_atomic);
+        let Some(found) = self.space.state_if_table_is_known(address) else { return slow_path() };
+        let Some((state, is_heap)) = found else { return };
         let (state, log) = (state.cast::<[u8; N]>(), self.log());
-        let word = |bytes: [u8; N]| {
-            let mut word = [0; 16];
-            word[..N].copy_from_slice(&bytes);
-            u128::from_le_bytes(word)
-        };
         // SAFETY: a granule's states are followed by a page of zeros.
-        let states = word(unsafe { state.read() });
+        let states = unsafe { state.read() };
         let watched = if is_write { LIVE } else { LIVE | UNDEFINED | HOST_NEWER };
-        if states & word([watched; N]) == word([LIVE; N]) {
-            if is_write && states != word([WRITTEN; N]) {
+        if all_are(&states, watched, LIVE) {
+            if is_write && !all_are(&states, u8::MAX, WRITTEN) {
                 // SAFETY: all these states are live, so they lie in the granule.
                 unsafe {
                     state.write([WRITTEN; N]);
@@ -163,18 +161,26 @@ impl<P: Platform> DeviceChecker<P> {
                     authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
                 }
             }
-            if log.is_recording.load(Relaxed) {
-                self.record(address, N, is_write, caller);
+            if !is_atomic && log.is_recording.load(Relaxed) {
+                self.record(address, caller, N, is_write);
             }
-        } else if is_heap || states != 0 {
-            self.slow_path(address, N, is_write, caller);
+        } else if is_heap || !all_are(&states, u8::MAX, 0) {
+            slow_path();
         }
     }
 
+    /// It is `extern` so that it cannot unwind, which lets a hook jump to it and do without a stack frame.
     #[cold]
     #[inline(never)]
-    fn slow_path(&self, address: usize, len: usize, is_write: bool, caller: usize) {
-        self.access(Access::new(address, len, is_write, caller));
+    extern "C" fn slow_path(
+        &self,
+        address: usize,
+        caller: usize,
+        len: usize,
+        is_write: bool,
+        is_atomic: bool,
+    ) {
+        self.access(Access { is_atomic, ..Access::new(address, len, is_write, caller) });
     }
 
     /// Checks an access of any length.
@@ -224,7 +230,9 @@ impl<P: Platform> DeviceChecker<P> {
             if !is_heap && states[0] & LIVE == 0 {
                 continue;
             }
-            let inside = states.iter().position(|state| state & LIVE == 0).unwrap_or(states.len());
+            // The tests of all states at once compile to vector instructions, and the searches do not.
+            let first_dead = || states.iter().position(|state| state & LIVE == 0).unwrap_or(0);
+            let inside = if state::all(states, LIVE) { states.len() } else { first_dead() };
             let is_cut_short = inside < states.len();
             if is_cut_short && checks_bounds {
                 self.report_if(Kind::OutOfBounds, access, address + inside, || true);
@@ -232,12 +240,13 @@ impl<P: Platform> DeviceChecker<P> {
             let states = &mut states[..inside];
             live += inside;
             if access.is_write {
-                if states.iter().any(|state| *state != WRITTEN) {
+                if !state::all(states, DEVICE_NEWER) || state::any(states, !WRITTEN) {
                     states.fill(WRITTEN);
                     authors.fill(self.log().author.load(Relaxed));
                 }
-            } else if let Some(stale) =
-                states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
+            } else if state::any(states, HOST_NEWER)
+                && let Some(stale) =
+                    states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
             {
                 self.report_if(Kind::StaleRead, access, address + stale, || true);
             }
@@ -247,7 +256,7 @@ impl<P: Platform> DeviceChecker<P> {
         }
         let is_live = live == access.len;
         if is_live && live > 0 && !access.is_atomic && self.log().is_recording.load(Relaxed) {
-            self.record(access.address, access.len, access.is_write, access.caller);
+            self.record(access.address, access.caller, access.len, access.is_write);
         }
         is_live
     }
@@ -305,7 +314,7 @@ impl<P: Platform> DeviceChecker<P> {
     /// The first threads to come here each get a recorder of their own, which needs no lock. Kernels may
     /// have many more threads than the log has recorders, so all later threads share the last few.
     #[inline(never)]
-    fn record(&self, address: usize, len: usize, is_write: bool, caller: usize) {
+    extern "C" fn record(&self, address: usize, caller: usize, len: usize, is_write: bool) {
         let log = self.log();
         let number =
             self.platform.kernel_thread_number(|| log.recorders_used.fetch_add(1, Relaxed));
@@ -327,6 +336,18 @@ impl<P: Platform> DeviceChecker<P> {
         unsafe { &mut *shared[index].get() }.add(access);
         locks[index].store(false, Release);
     }
+}
+
+/// Whether all the states have a value in the bits of a mask. It compares eight at a time.
+#[inline(always)]
+fn all_are<const N: usize>(states: &[u8; N], mask: u8, value: u8) -> bool {
+    let word = |bytes: &[u8]| {
+        let mut word = [0; 8];
+        word[..bytes.len()].copy_from_slice(bytes);
+        u64::from_le_bytes(word)
+    };
+    let [mask, value] = [mask, value].map(|byte| word(&[byte; 8][..N.min(8)]));
+    states.chunks(8).fold(0, |differences, it| differences | word(it) & mask ^ value) == 0
 }
 
 /// The offsets of the undefined bytes in a range of device memory, which can be read at `view`.

@@ -214,15 +214,22 @@ impl ShadowMemory {
 
     /// The states of one address space.
     pub fn space(&self, id: SpaceId) -> AddressSpace {
-        AddressSpace { memory: self.clone(), id }
+        AddressSpace { memory: self.clone(), id, table: AtomicUsize::new(0) }
     }
 }
 
 /// The states of one process's addresses.
-#[derive(Clone)]
 pub struct AddressSpace {
     pub(crate) memory: ShadowMemory,
     pub(crate) id: SpaceId,
+    /// The address of its table, once that has been looked up.
+    table: AtomicUsize,
+}
+
+impl Clone for AddressSpace {
+    fn clone(&self) -> Self {
+        self.memory.space(self.id)
+    }
 }
 
 /// The states of consecutive bytes. Threads change them without a lock, as they do the bytes.
@@ -253,19 +260,36 @@ pub unsafe fn authors_at<'a>(state: *mut u8, address: usize, len: usize) -> &'a 
 
 impl AddressSpace {
     #[inline(always)]
-    fn entry(&self, address: usize) -> Option<&AtomicUsize> {
-        let offset = self.memory.header().tables.get(self.id.0)?.load(Acquire);
-        // SAFETY: an offset that is not zero is that of a table in the storage.
-        let table =
-            (offset != 0).then(|| unsafe { &*((self.memory.start + offset) as *const Table) });
-        table?.get(address / GRANULE)
+    fn known_table(&self) -> Option<&Table> {
+        // SAFETY: it is null, or the address of a table in the storage.
+        unsafe { (self.table.load(Acquire) as *const Table).as_ref() }
+    }
+
+    #[inline(always)]
+    fn table(&self) -> Option<&Table> {
+        self.known_table().or_else(|| {
+            let offset = self.memory.header().tables.get(self.id.0)?.load(Acquire);
+            self.table.store((offset != 0).then_some(self.memory.start + offset)?, Release);
+            self.known_table()
+        })
     }
 
     /// Where the state of an address is, and whether the address lies in a heap. At least a page of
     /// readable states follows it.
     #[inline(always)]
     pub fn state(&self, address: usize) -> Option<(*mut u8, bool)> {
-        let entry = self.entry(address)?.load(Relaxed);
+        self.state_in(self.table()?, address)
+    }
+
+    /// The same in fewer instructions, once [`Self::state`] has found the table.
+    #[inline(always)]
+    pub fn state_if_table_is_known(&self, address: usize) -> Option<Option<(*mut u8, bool)>> {
+        Some(self.state_in(self.known_table()?, address))
+    }
+
+    #[inline(always)]
+    fn state_in(&self, table: &Table, address: usize) -> Option<(*mut u8, bool)> {
+        let entry = table.get(address / GRANULE)?.load(Relaxed);
         let state = self.memory.start + (entry & !IS_HEAP) + address % GRANULE;
         (entry != 0).then_some((state as *mut u8, entry & IS_HEAP != 0))
     }
@@ -303,7 +327,7 @@ impl AddressSpace {
             table.store(take_room()?, Release);
         }
         for granule in bytes.start / GRANULE..bytes.end.div_ceil(GRANULE) {
-            if let Some(entry) = self.entry(granule * GRANULE).filter(is_unset) {
+            if let Some(entry) = self.table().and_then(|it| it.get(granule)).filter(is_unset) {
                 entry.store(take_room()? + usize::from(is_heap), Release);
             }
         }

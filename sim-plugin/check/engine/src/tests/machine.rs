@@ -400,8 +400,10 @@ impl<'a> Machine<'a> {
             let access = Access { is_atomic, ..Access::new(address, len, is_write, caller) };
             let device = &this.devices[this.device as usize];
             match (on_device, len) {
-                (true, 1) if !is_atomic => device.access_of::<1>(address, is_write, caller),
-                (true, 4) if !is_atomic => device.access_of::<4>(address, is_write, caller),
+                (true, 1) => device.access_of::<1>(access),
+                (true, 4) => device.access_of::<4>(access),
+                (true, 16) => device.access_of::<16>(access),
+                (true, 32) => device.access_of::<32>(access),
                 (true, _) => device.access(access),
                 _ if this.engine.watches(address, len) => {
                     this.engine.host_access(&mut this.threads[this.thread].0, access)
