@@ -284,13 +284,12 @@ fn frames(bytes: &Mmap) -> impl Iterator<Item = Result<&[u8], ReadError>> {
                 0 => return None,
                 SKIP => {
                     let end = (at + 1).next_multiple_of(CHUNK);
+                    // The texts of the last few records may have brought back the chunk before.
+                    let start = end.saturating_sub(2 * CHUNK);
+                    let len = end.min(bytes.len()) - start;
                     // SAFETY: the mapping is shared, so the same bytes come back if they are read again.
                     _ = unsafe {
-                        bytes.unchecked_advise_range(
-                            UncheckedAdvice::DontNeed,
-                            end - CHUNK,
-                            CHUNK.min(bytes.len() + CHUNK - end),
-                        )
+                        bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len)
                     };
                     next = Some(end);
                 }

@@ -17,7 +17,7 @@ use crate::check::Lookalikes;
 use crate::fault::{AccessKind, Cause, StepResult, stop};
 use crate::grid::Grid;
 use crate::lanes::{LANES, Mask, Row, Scalar, first_lane, lanes_of, lanes_where};
-use crate::memory::{Allocation, Place, Usage};
+use crate::memory::{Allocation, Extent, Place, Usage};
 use crate::warp::WarpState;
 
 /// How far ahead of a load is the data of a warp that runs soon.
@@ -175,10 +175,19 @@ impl Regions {
         }
     }
 
-    /// The lookalikes of the allocation that an access has just used, if the checks follow that one.
+    /// The allocation that an access has just used.
+    fn allocation_at(&self, address: u64) -> Option<&Allocation> {
+        let allocation = self.known.range(..=address).next_back()?.1.1.as_deref();
+        allocation.filter(|it| it.extent.holds(address as usize, 1))
+    }
+
+    pub(crate) fn extent_at(&self, address: u64) -> Option<&Extent> {
+        self.allocation_at(address).map(|it| &it.extent)
+    }
+
+    /// Its lookalikes, if the checks follow it.
     pub(crate) fn lookalikes_at(&self, address: u64) -> Option<&Mutex<Lookalikes>> {
-        let allocation = self.known.range(..=address).next_back()?.1.1.as_ref()?;
-        allocation.lookalikes.as_deref().filter(|_| allocation.extent.holds(address as usize, 1))
+        self.allocation_at(address)?.lookalikes.as_deref()
     }
 
     #[inline(never)]

@@ -6,7 +6,7 @@ use simrun_events::findings::POISON;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::access::{Region, Regions, SHARED_WINDOW, window_at};
-use crate::check::BlockChecks;
+use crate::check::{BlockChecks, CoreLogs};
 use crate::fault::{Cause, Deadlock, Fault};
 use crate::grid::{Dice, Grid};
 use crate::lanes::{LANES, lanes_of};
@@ -23,10 +23,17 @@ const LOOPS_IN_A_TURN: usize = 1024;
 const ROUNDS_IN_A_PROBE: usize = 128;
 const LOOPS_IN_A_PROBE: usize = 12;
 
+/// What one core keeps for all its blocks.
+pub(crate) struct CoreState {
+    pub(crate) regions: Regions,
+    pub(crate) logs: CoreLogs,
+}
+
 /// What a step can reach beyond its own warp.
 pub(crate) struct Context<'a> {
     pub(crate) grid: &'a Grid,
     pub(crate) regions: &'a mut Regions,
+    pub(crate) logs: &'a mut CoreLogs,
     /// The block's place in the grid, and its number.
     pub(crate) block: [u32; 3],
     pub(crate) block_number: u64,
@@ -139,13 +146,13 @@ impl<'g> Block<'g> {
     fn split<'a>(
         &'a mut self,
         grid: &'a Grid,
-        regions: &'a mut Regions,
+        CoreState { regions, logs }: &'a mut CoreState,
     ) -> (&'a mut Warps<'g>, Context<'a>) {
         let shared = self.shared.as_mut_ptr().expose_provenance() as u64;
         let (block, block_number, checks) = (self.place, self.number, self.checks.as_deref_mut());
         (
             &mut self.warps,
-            Context { grid, regions, block, block_number, shared, checks, journal: None },
+            Context { grid, regions, logs, block, block_number, shared, checks, journal: None },
         )
     }
 
@@ -153,11 +160,11 @@ impl<'g> Block<'g> {
     pub(crate) fn run_slice(
         &mut self,
         grid: &'g Grid,
-        regions: &mut Regions,
+        core: &mut CoreState,
         mut dice: Option<&mut Dice>,
     ) -> Result<Progress, Box<Fault>> {
         self.slices = self.slices.wrapping_add(1);
-        let (warps, mut context) = self.split(grid, regions);
+        let (warps, mut context) = self.split(grid, core);
         let mut turns = dice.as_mut().map_or(TURNS_IN_A_SLICE, |dice| 1 << dice.below(7));
         // The warps that have done nothing but wait since any other last did something.
         let (mut spinning, mut progress) = (0, Progress::Waiting);
@@ -187,11 +194,11 @@ impl<'g> Block<'g> {
     pub(crate) fn probe(
         &mut self,
         grid: &'g Grid,
-        regions: &mut Regions,
+        core: &mut CoreState,
     ) -> Result<Progress, Box<Fault>> {
         let (mut states, mut hashes) = (Vec::new(), [0; 32]);
         while states.len() < ROUNDS_IN_A_PROBE {
-            let (warps, context) = self.split(grid, regions);
+            let (warps, context) = self.split(grid, core);
             let journal = states.last().map_or(0, |(_, journal)| *journal);
             let mut context = Context { journal: Some(journal), ..context };
             for index in lanes_of(warps.runnable) {
@@ -215,8 +222,8 @@ impl<'g> Block<'g> {
     }
 
     /// A fault at the place where its first warp that can run is.
-    pub(crate) fn fault(&mut self, grid: &Grid, regions: &mut Regions, cause: Cause) -> Box<Fault> {
-        let (warps, context) = self.split(grid, regions);
+    pub(crate) fn fault(&mut self, grid: &Grid, core: &mut CoreState, cause: Cause) -> Box<Fault> {
+        let (warps, context) = self.split(grid, core);
         warps.all[warps.runnable.trailing_zeros() as usize].waiting_fault(&context, cause)
     }
 }

@@ -1,7 +1,7 @@
 //! A launch: which blocks of its grid are resident, and which core runs each.
 //!
-//! A core takes the next block and runs it to its end, since that is kindest to its caches. It takes
-//! more blocks only while those that it has are waiting for something, up to the number that a GPU
+//! A core takes the next few blocks and runs each to its end, since that is kindest to its caches. It
+//! starts further ones early only while those that it has are waiting for something, up to the number that a GPU
 //! keeps resident. So blocks can wait for each other exactly when they can on a GPU.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -17,8 +17,8 @@ use rand_pcg::rand_core::{RngCore, SeedableRng};
 use simrun_sys::lock;
 
 use crate::access::{Regions, SHARED_WINDOW};
-use crate::block::{Block, Progress};
-use crate::check::{GridChecks, Observer, Violation};
+use crate::block::{Block, CoreState, Progress};
+use crate::check::{CoreLogs, GridChecks, Observer, Violation};
 use crate::deadlock::Entry;
 use crate::fault::{Cause, Deadlock, Fault, ThreadId};
 use crate::lanes::LANES;
@@ -36,6 +36,8 @@ const SLICES_BEFORE_PROBING: u32 = 64;
 const TIME_BEFORE_PROBING: Duration = Duration::from_millis(50);
 /// How long a core whose blocks are stuck rests before it looks again.
 const REST: Duration = Duration::from_millis(1);
+/// The most blocks in a row that a core takes at once. Their data lies side by side.
+const NEIGHBOURS: u64 = 16;
 /// How many blocks a seeded run interleaves when none of them is waiting.
 const INTERLEAVED_BLOCKS: usize = 8;
 
@@ -256,13 +258,18 @@ impl Grid {
         })
     }
 
-    /// The number of the next block, if there is one and the GPU has room for it.
-    fn start_block(&self) -> Option<u64> {
-        let next = |started: u64| {
-            let has_room = started < self.ended.load(Acquire) + self.max_resident;
-            (started < self.blocks && has_room).then_some(started + 1)
+    /// The numbers of up to `most` further blocks, as far as the GPU has room for them. Towards the end of
+    /// the grid there are fewer, so that all cores finish together.
+    fn claim_blocks(&self, most: u64) -> Range<u64> {
+        let mut end = 0;
+        let claim = |started: u64| {
+            let room = (self.ended.load(Acquire) + self.max_resident)
+                .min(self.blocks)
+                .saturating_sub(started);
+            end = started + room.min(((self.blocks - started) / (most * most)).clamp(1, most));
+            (room > 0).then_some(end)
         };
-        self.started.fetch_update(AcqRel, Acquire, next).ok()
+        self.started.fetch_update(AcqRel, Acquire, claim).map_or(0..0, |start| start..end)
     }
 }
 
@@ -279,7 +286,9 @@ impl Dice {
 /// One host thread's part in a launch.
 struct Core<'g> {
     grid: &'g Arc<Grid>,
-    regions: Regions,
+    state: CoreState,
+    /// The blocks that count as resident on it, but have yet to start.
+    claimed: Range<u64>,
     /// Its resident blocks, the next to run first.
     blocks: VecDeque<Block<'g>>,
     /// Blocks that have ended. Their memory is used again.
@@ -291,8 +300,9 @@ struct Core<'g> {
 impl<'g> Core<'g> {
     fn new(grid: &'g Arc<Grid>) -> Self {
         let dice = grid.launch.seed.map(|seed| Dice(Pcg64Mcg::seed_from_u64(seed)));
-        let (regions, entry) = (Regions::new(), grid.gpu.memory.cores.enter());
-        Self { grid, regions, blocks: VecDeque::new(), spare: Vec::new(), dice, entry }
+        let state = CoreState { regions: Regions::new(), logs: CoreLogs::default() };
+        let entry = grid.gpu.memory.cores.enter();
+        Self { grid, state, claimed: 0..0, blocks: VecDeque::new(), spare: Vec::new(), dice, entry }
     }
 
     fn work(mut self, others: &WaitGroup) {
@@ -316,8 +326,8 @@ impl<'g> Core<'g> {
                 self.blocks.swap(0, dice.below(self.blocks.len()));
             }
             let Some(block) = self.blocks.front_mut() else { break };
-            self.regions.refresh(self.grid);
-            let progress = block.run_slice(self.grid, &mut self.regions, self.dice.as_mut())?;
+            self.state.regions.refresh(self.grid);
+            let progress = block.run_slice(self.grid, &mut self.state, self.dice.as_mut())?;
             let slices = block.slices;
             (waits, idle_since) =
                 if progress == Progress::Waiting { (waits + 1, idle_since) } else { (0, None) };
@@ -359,8 +369,8 @@ impl<'g> Core<'g> {
         while let Some(block) =
             self.blocks.front_mut().filter(|_| !self.grid.is_stopped.load(Relaxed))
         {
-            self.regions.refresh(self.grid);
-            match block.probe(self.grid, &mut self.regions)? {
+            self.state.regions.refresh(self.grid);
+            match block.probe(self.grid, &mut self.state)? {
                 Progress::Stuck => stuck += 1,
                 Progress::Waiting => {
                     self.entry.note_progress();
@@ -390,7 +400,7 @@ impl<'g> Core<'g> {
         let (started, ended) = (self.grid.started.load(Relaxed), self.grid.ended.load(Relaxed));
         let deadlock =
             Deadlock::Loop { resident: started - ended, unstarted: self.grid.blocks - started };
-        self.blocks[0].fault(self.grid, &mut self.regions, Cause::Deadlock(deadlock))
+        self.blocks[0].fault(self.grid, &mut self.state, Cause::Deadlock(deadlock))
     }
 
     fn end_block(&mut self) {
@@ -406,7 +416,10 @@ impl<'g> Core<'g> {
 
     /// Makes another block resident, as the next to run. Says whether it could.
     fn start_block(&mut self) -> Result<bool, Box<Fault>> {
-        let Some(number) = self.grid.start_block() else { return Ok(false) };
+        if self.claimed.is_empty() {
+            self.claimed = self.grid.claim_blocks(if self.dice.is_some() { 1 } else { NEIGHBOURS });
+        }
+        let Some(number) = self.claimed.next() else { return Ok(false) };
         let mut block = self.spare.pop().unwrap_or_else(|| Block::new(self.grid));
         block.start(self.grid, number)?;
         self.blocks.push_front(block);

@@ -2,9 +2,11 @@
 //!
 //! Each load, store and atomic operation of a checked program is followed by a step that comes here.
 //! `sites` has what is known of the instruction, `order` says which earlier accesses happened before
-//! it, `shadow` remembers those accesses, and `undefined` tells poison from data.
+//! it, `shadow` remembers those accesses, `deferred` keeps reads out of it for as long as nothing is
+//! written, and `undefined` tells poison from data.
 
 mod clock;
+mod deferred;
 mod observer;
 mod order;
 mod shadow;
@@ -12,9 +14,12 @@ mod sites;
 mod undefined;
 
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use deferred::CoreLogs;
+use deferred::Deferred;
 pub use observer::{GlobalAccess, Observer};
 pub(crate) use order::{Knowledge, WarpOrder};
 use order::{SyncObjects, Times};
@@ -32,6 +37,9 @@ use crate::lanes::{LANES, Mask, Row, first_lane, lanes_of, lanes_where};
 use crate::memory::{Extent, Place, Usage};
 use crate::program::{shared_address, shared_slot};
 use crate::warp::WarpState;
+
+/// The memory that a launch's shadow may take, however little the device has in use.
+const LEAST_BUDGET: usize = 16 << 20;
 
 /// A mistake after which a kernel can go on.
 #[derive(Clone, Debug)]
@@ -91,6 +99,7 @@ pub struct Party {
 pub(crate) struct GridChecks {
     format: Format,
     shadow: Shadow,
+    deferred: Deferred,
     objects: Mutex<SyncObjects>,
     /// Each violation with its number, by the sites that made it. An undefined read has no second.
     found: Mutex<FxHashMap<[u32; 2], (usize, Violation)>>,
@@ -111,12 +120,15 @@ pub(crate) struct BlockChecks {
 }
 
 impl GridChecks {
-    /// `device_bytes` is the size of all allocations, which limits that of the shadow.
+    /// `device_bytes` is the size of all allocations, which limits that of the shadow and the logs.
     pub(crate) fn new(blocks: u64, threads: usize, device_bytes: usize) -> Self {
         let (objects, found) = Default::default();
+        let budget = device_bytes.saturating_add(device_bytes / 2).max(LEAST_BUDGET);
+        let format = Format::new(blocks, threads);
         Self {
-            format: Format::new(blocks, threads),
-            shadow: Shadow::new(device_bytes),
+            format,
+            shadow: Shadow::new(budget),
+            deferred: Deferred::new(format, budget / 4),
             objects,
             found,
         }
@@ -178,7 +190,7 @@ impl GridChecks {
         violations
     }
 
-    pub(crate) fn forget(&self, addresses: std::ops::Range<u64>) {
+    pub(crate) fn forget(&self, addresses: Range<u64>) {
         self.shadow.forget(addresses);
     }
 }
@@ -272,13 +284,70 @@ impl Context<'_> {
         let lanes = (lanes | warp.active & lanes_where(is_meant_to_be_shared)) & !releasing;
         if lanes != 0 && !site.is_runtime {
             let is_uniform = uniform(addresses, lanes).is_some();
-            if !self.add_whole_row(warp, access, lanes)
+            if !self.defer(warp, access, lanes, is_uniform)
+                && !self.add_whole_row(warp, access, lanes)
                 && let Some(conflict) = self.find_races(warp, access, lanes, is_uniform)
             {
                 self.report_race(warp, access, &conflict)?;
             }
         }
         undefined.map_or(Ok(()), |lane| self.report_undefined(warp, access, lane))
+    }
+
+    /// Logs a read for later, and says whether it could. If not, the shadow has all earlier reads of the
+    /// allocations that the access uses.
+    #[inline(always)]
+    fn defer(
+        &mut self,
+        warp: &mut WarpState,
+        access: &Observed<'_>,
+        lanes: Mask,
+        is_uniform: bool,
+    ) -> bool {
+        let Observed { site, size, addresses, .. } = *access;
+        let Some((checks, order)) = self.grid.checks.as_ref().zip(warp.order.as_deref_mut()) else {
+            return false;
+        };
+        let GridChecks { format, shadow, deferred, .. } = checks;
+        // Where kernels reach the host's memory, one core may know an allocation only as a part of that.
+        let is_logged =
+            |lane: usize| window_at(addresses.0[lane]) == 0 && !self.grid.settings.reaches_host;
+        let mut rest = lanes & lanes_where(is_logged);
+        while rest != 0 {
+            let (first, address) = (first_lane(rest), addresses.0[first_lane(rest)]);
+            let log = deferred.log(self.logs, address, || self.regions.extent_at(address));
+            let Range { start, end } =
+                *log.as_ref().map_or_else(|range| range, |log| &log.addresses);
+            let inside =
+                rest & lanes_where(|lane| addresses.0[lane].wrapping_sub(start) < end - start);
+            rest &= !inside;
+            let Ok(log) = log else { continue };
+            if inside == lanes
+                && site.kind == AccessKind::Read
+                && !order.lanes_differ()
+                && order.now() < format.last_time()
+            {
+                order.note_access(site, address, warp.iterations);
+                let is_whole = is_uniform && site.is_lockstep;
+                // As in the shadow, the first and the last lane stand for those between them.
+                let lanes = match is_uniform {
+                    true => 1 << first | u32::from(!is_whole) << lanes.ilog2(),
+                    false => lanes,
+                };
+                let record =
+                    format.record(self.block_number, warp.index, order.now(), site, is_whole);
+                if log.add(
+                    deferred,
+                    (record, site.is_lockstep, order.common()),
+                    (addresses, size),
+                    lanes,
+                ) {
+                    return true;
+                }
+            }
+            log.close(deferred, shadow);
+        }
+        false
     }
 
     /// The common case, in which all lanes use consecutive elements of global memory that no other
@@ -306,7 +375,8 @@ impl Context<'_> {
             #[inline(always)]
             |page| {
                 page.refine(size);
-                is_added = page.add_row(first % PAGE, size, record, checks.format);
+                is_added =
+                    page.add_row(first % PAGE, size, record, checks.format, order.has_clocks());
             },
         );
         if is_added {

@@ -7,7 +7,7 @@ use super::undefined::is_poison;
 use crate::access::window_at;
 use crate::block::Context;
 use crate::fault::{AccessKind, SourceFrame};
-use crate::lanes::{Mask, lanes_of};
+use crate::lanes::{Mask, lanes_of, lanes_where};
 
 /// Follows one launch of a checked program. All the cores that run the launch call it.
 pub trait Observer: Send + Sync {
@@ -36,7 +36,7 @@ pub struct GlobalAccess {
 
 impl Context<'_> {
     /// Tells the observer of an access.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn observe(&self, observer: &dyn Observer, access: &Observed<'_>, lanes: Mask) {
         let Observed { site, size, addresses, values } = *access;
         let send = |bytes: Range<u64>, uses_poison| {
@@ -49,17 +49,21 @@ impl Context<'_> {
             observer.access(GlobalAccess { bytes, kind, is_atomic, uses_poison, instruction });
         };
         let may_use_poison = site.uses_value && site.kind != AccessKind::Write;
-        let mut run: Option<Range<u64>> = None;
-        for lane in lanes_of(lanes).filter(|lane| window_at(addresses.0[*lane]) == 0) {
-            let bytes = addresses.0[lane]..addresses.0[lane] + size;
-            match &mut run {
-                _ if may_use_poison && is_poison(values.0[lane], size) => send(bytes, true),
-                Some(run) if (run.start..=run.end).contains(&bytes.start) => {
-                    run.end = run.end.max(bytes.end)
-                }
-                _ => run.replace(bytes).into_iter().for_each(|ended| send(ended, false)),
-            }
+        let lanes = lanes & lanes_where(|lane| window_at(addresses.0[lane]) == 0);
+        let poisoned = if may_use_poison {
+            lanes & lanes_where(|lane| is_poison(values.0[lane], size))
+        } else {
+            0
+        };
+        lanes_of(poisoned).for_each(|lane| send(addresses.0[lane]..addresses.0[lane] + size, true));
+        // A lane joins the one before it if it has the same address, or the next.
+        let lanes = lanes & !poisoned;
+        let step =
+            |lane: usize| addresses.0[lane].wrapping_sub(addresses.0[lane.saturating_sub(1)]);
+        let joining =
+            lanes & lanes << 1 & lanes_where(|lane| (step(lane) == 0) | (step(lane) == size));
+        for (first, last) in lanes_of(lanes & !joining).zip(lanes_of(lanes & !(joining >> 1))) {
+            send(addresses.0[first]..addresses.0[last] + size, false);
         }
-        run.into_iter().for_each(|last| send(last, false));
     }
 }

@@ -30,6 +30,71 @@ impl Knowledge {
         self.warps.iter_mut().zip(other.warps).for_each(|(own, other)| *own = other.max(*own));
         self.clock.join(&other.clock);
     }
+
+    /// Whether a lane with this knowledge, which makes the access `own`, has seen an earlier one.
+    #[inline]
+    pub(super) fn has_seen(
+        &self,
+        format: Format,
+        earlier: Record,
+        own: Record,
+        is_lockstep: bool,
+    ) -> bool {
+        let warp = format.warp(earlier);
+        let is_itself = || {
+            warp == format.warp(own)
+                && (earlier.lane() == own.lane()
+                    || earlier.is_whole()
+                    || own.is_whole() && is_lockstep)
+        };
+        format.block(earlier) == format.block(own)
+            && (format.time(earlier) < self.warps[warp] || is_itself())
+            || covers(&self.clock, format, earlier)
+    }
+}
+
+/// A list of [`Knowledge`], with the times of only as many warps as a block has.
+#[derive(Default)]
+pub(super) struct KnowledgeList {
+    times: Vec<u32>,
+    clocks: Vec<Clock>,
+}
+
+impl KnowledgeList {
+    /// Adds an entry, unless the last is the same. Says whether it did.
+    #[inline(always)]
+    pub(super) fn push_if_new(&mut self, new: &Knowledge, format: Format) -> bool {
+        let times = &new.warps[..format.warps() as usize];
+        let is_new = !(self.clocks.last().is_some_and(|it| it.is_same(&new.clock))
+            && self.times.ends_with(times));
+        if is_new {
+            self.times.extend(times);
+            self.clocks.push(new.clock.clone());
+        }
+        is_new
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        size_of_val(&*self.times) + size_of_val(&*self.clocks)
+    }
+
+    pub(super) fn iter(&self, format: Format) -> impl Iterator<Item = Knowledge> {
+        self.times.chunks(format.warps() as usize).zip(&self.clocks).map(|(times, clock)| {
+            Knowledge {
+                warps: std::array::from_fn(|warp| times.get(warp).copied().unwrap_or(0)),
+                clock: clock.clone(),
+            }
+        })
+    }
+}
+
+#[inline]
+fn covers(clock: &Clock, format: Format, access: Record) -> bool {
+    !clock.is_zero() && {
+        let warp = format.warp(access);
+        let Times { of_warps, of_lanes } = Times::place(format, format.block(access), warp);
+        format.time(access) < clock.get(of_warps, warp).max(clock.get(of_lanes, access.lane()))
+    }
 }
 
 /// Where a clock has the times of one warp. Each block has a leaf for its warps as wholes, and after
@@ -71,6 +136,7 @@ pub(crate) struct WarpOrder {
     /// The count of loop iterations at its last access, and the addresses of its last few loads.
     iterations: u32,
     loads: [u64; 8],
+    last_load: usize,
 }
 
 impl WarpOrder {
@@ -93,6 +159,11 @@ impl WarpOrder {
         self.with_own != 0
     }
 
+    /// Whether it has seen anything through a lock or a flag.
+    pub(super) fn has_clocks(&self) -> bool {
+        self.lanes_differ() || !self.common.clock.is_zero()
+    }
+
     /// Prepares for an access, of which one lane's address is given.
     pub(super) fn note_access(&mut self, site: &Site, address: u64, iterations: u32) {
         // GCC relies on lockstep for `safelen`, where a lane uses the results of earlier iterations.
@@ -101,8 +172,8 @@ impl WarpOrder {
         }
         self.has_stamped = true;
         if site.kind == AccessKind::Read {
-            self.loads.rotate_right(1);
-            self.loads[0] = address;
+            self.last_load = (self.last_load + 1) % self.loads.len();
+            self.loads[self.last_load] = address;
         } else if let Some(load) = self.loads.iter_mut().find(|load| **load == address) {
             *load = 0;
             site.note_update();
@@ -118,22 +189,13 @@ impl WarpOrder {
         own: Record,
         is_lockstep: bool,
     ) -> bool {
-        let (block, warp, time) =
-            (format.block(earlier), format.warp(earlier), format.time(earlier));
-        if block == format.block(own) {
-            let is_itself =
-                earlier.lane() == own.lane() || earlier.is_whole() || own.is_whole() && is_lockstep;
-            if time < self.common.warps[warp] || warp == self.index && is_itself {
-                return true;
-            }
-        }
-        let has_seen = |clock: &Clock| {
-            let Times { of_warps, of_lanes } = Times::place(format, block, warp);
-            time < clock.get(of_warps, warp).max(clock.get(of_lanes, earlier.lane()))
-        };
-        [&self.common.clock, &self.own[own.lane()]]
-            .into_iter()
-            .any(|it| !it.is_zero() && has_seen(it))
+        self.common.has_seen(format, earlier, own, is_lockstep)
+            || covers(&self.own[own.lane()], format, earlier)
+    }
+
+    /// What all its lanes have seen.
+    pub(super) fn common(&self) -> &Knowledge {
+        &self.common
     }
 
     /// All that any of its lanes has seen or done, for a barrier to pass on. The lanes then share it.

@@ -22,9 +22,6 @@ use crate::lanes::{LANES, Mask, Row, lanes_of, lanes_where};
 
 /// The device bytes that one [`Page`] stands for.
 pub(super) const PAGE: u64 = 4096;
-/// The shadow may be this many times as large as the device's allocations, and never less than this.
-const BYTES_PER_DEVICE_BYTE: usize = 2;
-const LEAST_BUDGET: usize = 16 << 20;
 const SHARDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -287,6 +284,7 @@ impl Page {
         size: u64,
         first: Record,
         format: Format,
+        knows_other_blocks: bool,
     ) -> bool {
         let (kind, start) = (first.kind(), (offset >> self.cell_bits) as usize);
         if size != 1 << self.cell_bits || offset + LANES as u64 * size > PAGE {
@@ -314,10 +312,22 @@ impl Page {
         if lanes_of((kind.rivals() & self.used).into()).any(|plane| of_others(&row(plane)) != 0) {
             return false;
         }
-        // A second reader goes beside the first. A third is left to `add`, which chooses among them.
+        // A second reader goes beside the first. A third is left to `add`, which chooses among them,
+        // unless all three are of different blocks and it has seen nothing of those.
+        let are_apart = |a: &Row<u64>, b: &Row<u64>| {
+            let block = |record: u64| format.block(Record(record));
+            lanes_where(|lane| (b.0[lane] != 0) & (block(a.0[lane]) != block(b.0[lane])))
+                == Mask::MAX
+        };
         let plane = match of_others(&row(own)) {
             0 => own,
             Mask::MAX if of_others(&row(own + 1)) == 0 => own + 1,
+            Mask::MAX if !knows_other_blocks => {
+                let (first, second) = (row(own), row(own + 1));
+                return are_apart(&first, &second)
+                    && are_apart(&records, &first)
+                    && are_apart(&records, &second);
+            }
             _ => return false,
         };
         if self.planes[plane].len() < start + LANES {
@@ -375,9 +385,8 @@ pub(super) struct Shadow {
 }
 
 impl Shadow {
-    pub(super) fn new(device_bytes: usize) -> Self {
+    pub(super) fn new(budget: usize) -> Self {
         let (bytes, is_shrinking, has_lost_history) = Default::default();
-        let budget = device_bytes.saturating_mul(BYTES_PER_DEVICE_BYTE).max(LEAST_BUDGET);
         let shards = (0..SHARDS).map(|_| CachePadded::default()).collect();
         Self { shards, bytes, budget, is_shrinking, has_lost_history }
     }

@@ -48,6 +48,24 @@ fn whole_warps_on_consecutive_elements_are_checked_like_single_threads() {
 }
 
 #[test]
+fn reads_that_came_before_the_first_write_to_a_large_array_race_with_it() {
+    // Each thread reads an element, and the last then writes one that thread 37 has read.
+    for (index, raced) in [
+        ("mov.u32 %r1, id;", 37),
+        ("sub.u32 %r1, 500, id;", 463),
+        ("mul.lo.u32 %r1, id, id;", 1369),
+    ] {
+        let bench = |between: &str| {
+            let read = "mad.wide.u32 own, %r1, 8, data; ld.u64 %rd1, [own];";
+            let write = format!("setp.eq.u32 %p1, id, 63; @%p1 st.u64 [data+{}], 1;", 8 * raced);
+            checked(&format!("{index} {read} {between} {write}")).sized(1, 64)
+        };
+        assert_eq!(only_race(&bench(""), 4096).earlier.thread.thread, [37, 0, 0]);
+        bench("bar.sync 0;").run(&[0; 4096]);
+    }
+}
+
+#[test]
 fn lanes_that_store_one_value_in_one_instruction_do_not_race() {
     checked("st.u32 [data], 1; ld.u32 %r1, [data];").run(&[0]);
     checked("shr.u32 %r1, id, 2; mad.wide.u32 own, %r1, 8, data; st.u32 [own], %r1;").run(&[0; 8]);

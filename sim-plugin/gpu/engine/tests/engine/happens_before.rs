@@ -211,11 +211,13 @@ proptest! {
     fn the_verdict_is_the_models_and_each_race_is_one_of_its(
         steps in prop::collection::vec(step(), 2..MOST_STEPS),
         seed in prop::option::of(any::<u64>()),
+        // The reads of a large allocation wait in a log until it is written.
+        words in prop::sample::select(&[DATA / 8 + MOST_STEPS, 4096]),
     ) {
         let body: String = steps.iter().enumerate().map(|(index, step)| code(index, step)).collect();
         let mut bench = Bench::checked(&kernel(".shared .align 8 .b8 tile[16];", &body)).sized(BLOCKS as u32, THREADS as u32);
         bench.launch.seed = seed;
-        let (violations, expected) = (bench.violations(&[0; DATA / 8 + MOST_STEPS]), races(&steps));
+        let (violations, expected) = (bench.violations(&vec![0; words]), races(&steps));
         let event = |party: &Party| {
             (party.stack[0].line as usize - 1, party.thread.block[0] as usize * THREADS + party.thread.thread[0] as usize)
         };
