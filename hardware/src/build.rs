@@ -10,8 +10,9 @@ use simrun::parallel;
 
 use crate::catalogue::{self, Entry};
 use crate::instructions;
-use crate::manifest::{Manifest, Role, Vendor};
-use crate::process::succeed;
+use crate::manifest::{Manifest, Role};
+use crate::toolchain::Vendor;
+use crate::toolchain::succeed;
 use crate::toolchain::{Toolchain, gcc_library};
 
 const MAX_BYTES: u64 = 60 << 20;

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::manifest::{Program, Role, Vendor};
+use crate::manifest::{Program, Role};
 use crate::toolchain::Build;
 use crate::toolchain::Compiler::{self, Clang19, Clang22, Flang, Gcc, GccOpenAcc};
+use crate::toolchain::Vendor;
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 

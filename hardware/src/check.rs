@@ -11,7 +11,7 @@ use simrun::{Ending, Finished, Outcome, Verdict, parallel};
 use simrun_events::tally::Count;
 use simrun_plugin_api::{Capabilities, DeviceInfo};
 
-use crate::differences::{Behaviour, Behaviours};
+use crate::behaviour::{Behaviour, Behaviours};
 use crate::manifest::{Manifest, Program, Role};
 use crate::process::{GCC_LAUNCH, Runtime, Side};
 

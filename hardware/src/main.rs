@@ -1,6 +1,7 @@
 //! Builds a bundle of the runtime and test programs for one GPU architecture, and runs it on a
 //! machine that has only the GPU's driver. The bundle carries a copy of this program.
 
+mod behaviour;
 mod build;
 mod catalogue;
 mod check;

@@ -2,47 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::instructions::Case;
-use crate::toolchain::{Build, Compiler};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Vendor {
-    Nvidia,
-    Amd,
-}
-
-impl Vendor {
-    pub fn of(architecture: &str) -> Result<Self> {
-        let plain = architecture.chars().all(|c| c.is_ascii_alphanumeric() || "_:+-".contains(c));
-        match architecture {
-            _ if plain && architecture.starts_with("sm_") => Ok(Self::Nvidia),
-            _ if plain && architecture.starts_with("gfx") => Ok(Self::Amd),
-            _ => bail!("{architecture:?} is not a GPU architecture such as sm_90 or gfx90a"),
-        }
-    }
-
-    /// Its name in `programs.toml`.
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::Nvidia => "nvidia",
-            Self::Amd => "amd",
-        }
-    }
-
-    pub fn plugin(self) -> &'static str {
-        match self {
-            Self::Nvidia => "cuda",
-            Self::Amd => "hsa",
-        }
-    }
-
-    pub fn plugin_file(self) -> String {
-        format!("libsimrun_plugin_{}.so", self.plugin())
-    }
-}
+use crate::toolchain::{Build, Compiler, Vendor};
 
 /// The contents of a bundle.
 #[derive(Serialize, Deserialize)]

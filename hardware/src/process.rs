@@ -1,28 +1,20 @@
-//! Running tools, and running a bundle's programs on one of the runtimes.
+//! Running a bundle's programs on one of the runtimes.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use simrun::{Capture, Outcome, Run, Variables};
 use simrun_plugin_api::VIRTUAL_GPU;
 
-use crate::manifest::{Program, Role, Vendor};
+use crate::manifest::{Program, Role};
+use crate::toolchain::Vendor;
 
 /// What libgomp prints for each kernel under `GOMP_DEBUG`. It is the only sign that libgomp has not
 /// fallen back to the host.
 pub const GCC_LAUNCH: &str = ": launch ";
-
-/// Runs a tool that must succeed, and returns its output.
-pub fn succeed(command: &mut Command) -> Result<String> {
-    let tool = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {tool}"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{tool} failed:\n{}", complaint.trim_end());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
 
 /// What a bundle's programs run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

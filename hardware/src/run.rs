@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 use simrun_plugin_api::{DeviceInfo, LoadedPlugin, Location, Plugin, VIRTUAL_GPU};
 
 use crate::check::check_programs;
-use crate::manifest::{Manifest, Role, Vendor};
+use crate::manifest::{Manifest, Role};
 use crate::process::{Runtime, Side};
 use crate::timings::Timings;
-use crate::{differences, instructions};
+use crate::toolchain::Vendor;
+use crate::{behaviour, differences, instructions};
 
 /// The virtual GPU gets so many times as long for a program.
 const VIRTUAL_TIMEOUT_FACTOR: u32 = 10;
@@ -61,7 +62,7 @@ pub fn run(options: &Options) -> Result<bool> {
         let timeout = timeout * VIRTUAL_TIMEOUT_FACTOR;
         let runtime = Runtime { side: Side::Virtual, timeout, ..ours.clone() };
         let (is_right, simulated) = check(&virtual_gpu, &runtime, "virtual-junit.xml")?;
-        let mut differences = differences::of_programs(&manifest, &real, &simulated);
+        let mut differences = behaviour::compare(&manifest, &real, &simulated);
         if !manifest.instructions.is_empty() {
             let ptx = fs::read(bundle.join(instructions::FILE))?;
             differences.extend(instructions::compare(

@@ -5,10 +5,44 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
-use crate::manifest::Vendor;
-use crate::process::succeed;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+impl Vendor {
+    pub fn of(architecture: &str) -> Result<Self> {
+        let plain = architecture.chars().all(|c| c.is_ascii_alphanumeric() || "_:+-".contains(c));
+        match architecture {
+            _ if plain && architecture.starts_with("sm_") => Ok(Self::Nvidia),
+            _ if plain && architecture.starts_with("gfx") => Ok(Self::Amd),
+            _ => bail!("{architecture:?} is not a GPU architecture such as sm_90 or gfx90a"),
+        }
+    }
+
+    /// Its name in `programs.toml`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Nvidia => "nvidia",
+            Self::Amd => "amd",
+        }
+    }
+
+    pub fn plugin(self) -> &'static str {
+        match self {
+            Self::Nvidia => "cuda",
+            Self::Amd => "hsa",
+        }
+    }
+
+    pub fn plugin_file(self) -> String {
+        format!("libsimrun_plugin_{}.so", self.plugin())
+    }
+}
 
 /// A family of compilers, and the model that it compiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,4 +203,13 @@ fn cuda_folder() -> Result<PathBuf> {
 /// The path of one of GCC's shared libraries.
 pub fn gcc_library(name: &str) -> Result<PathBuf> {
     Ok(succeed(Command::new("gfortran").arg(format!("-print-file-name={name}")))?.trim().into())
+}
+
+/// Runs a tool that must succeed, and returns its output.
+pub fn succeed(command: &mut Command) -> Result<String> {
+    let tool = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {tool}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{tool} failed:\n{}", complaint.trim_end());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -42,6 +42,11 @@ impl Object {
         self.name.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
     }
 
+    /// Whether that name has one of these starts.
+    pub fn is_named(&self, starts: &[&str]) -> bool {
+        starts.iter().any(|start| self.file_name().starts_with(start.as_bytes()))
+    }
+
     /// The absolute path of its file. A relative name is taken from the current directory.
     pub fn path(&self) -> PathBuf {
         match OsStr::from_bytes(self.name.to_bytes()) {

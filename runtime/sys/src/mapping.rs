@@ -158,6 +158,12 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.0.start as _, self.0.len(), Advice::LinuxDontFork) };
     }
 
+    /// Asks for huge pages in some of it, where the system has them.
+    pub fn prefer_huge_pages(&self, pages: Range<usize>) {
+        // SAFETY: the advice changes no contents.
+        let _ = unsafe { mm::madvise(pages.start as _, pages.len(), Advice::LinuxHugepage) };
+    }
+
     fn own(start: *mut c_void, len: usize) -> Self {
         let start = start.expose_provenance();
         Self(start..start + len)

@@ -4,51 +4,19 @@
 //!
 //! It may call back into the program while it holds its lock: UCX, below MPI, takes over `sbrk` and
 //! `munmap`, and uses locks there that the checker stands in front of. The checker would then allocate,
-//! and wait for the lock of its own thread. So every hook does nothing while [`is_running`].
+//! and wait for the lock of its own thread. So every hook does nothing while [`is_in_allocator`].
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::instance::{ENGINE, IS_INTERPOSING, IS_OFF, keeping_errno, with_thread};
+use crate::instance::{
+    ENGINE, IS_INTERPOSING, IS_OFF, in_allocator, is_in_allocator, keeping_errno, with_thread,
+};
 use crate::interposers::next;
 
 type Memory = *mut c_void;
-
-/// Holds a value that is not null for each thread that is in the allocator. A thread-local variable
-/// would not do, since glibc may allocate to find one after a `dlopen`.
-static RUNNING: OnceLock<libc::pthread_key_t> = OnceLock::new();
-
-/// Creates the key. The library's constructor calls this, before the program can have used up the
-/// keys whose values glibc stores without allocating.
-pub fn prepare() {
-    const KEYS_IN_THREAD: libc::pthread_key_t = 32;
-    let mut key = 0;
-    // SAFETY: the key has no destructor.
-    if unsafe { libc::pthread_key_create(&mut key, None) } == 0 && key < KEYS_IN_THREAD {
-        RUNNING.get_or_init(|| key);
-    }
-}
-
-/// Whether this thread is inside the allocator, or inside the checker's record of the heap.
-#[inline]
-pub fn is_running() -> bool {
-    // SAFETY: the key is never deleted.
-    RUNNING.get().is_some_and(|key| !unsafe { libc::pthread_getspecific(*key) }.is_null())
-}
-
-#[inline]
-fn run<T>(work: impl FnOnce() -> T) -> T {
-    let Some(&key) = RUNNING.get().filter(|_| !is_running()) else { return work() };
-    // SAFETY: the key is never deleted, and nothing follows the pointer.
-    unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
-    let outcome = work();
-    // SAFETY: the key is never deleted.
-    unsafe { libc::pthread_setspecific(key, std::ptr::null()) };
-    outcome
-}
 
 unsafe extern "C" {
     fn __libc_memalign(align: usize, len: usize) -> Memory;
@@ -66,14 +34,14 @@ static ALLOCATOR: OwnAllocator = OwnAllocator;
 unsafe impl GlobalAlloc for OwnAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: a layout's alignment is a power of two.
-        run(|| unsafe { __libc_memalign(layout.align(), layout.size()).cast() })
+        in_allocator(|| unsafe { __libc_memalign(layout.align(), layout.size()).cast() })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: what is filled has just been allocated.
         unsafe {
             if layout.align() <= 16 {
-                return run(|| __libc_calloc(1, layout.size()).cast());
+                return in_allocator(|| __libc_calloc(1, layout.size()).cast());
             }
             let memory = self.alloc(layout);
             memory.as_mut().inspect(|_| memory.write_bytes(0, layout.size()));
@@ -83,28 +51,29 @@ unsafe impl GlobalAlloc for OwnAllocator {
 
     unsafe fn dealloc(&self, memory: *mut u8, _: Layout) {
         // SAFETY: the caller's promise.
-        run(|| unsafe { __libc_free(memory.cast()) })
+        in_allocator(|| unsafe { __libc_free(memory.cast()) })
     }
 }
 
 /// An object is followed only if its `free` will come here too.
 fn is_followed(memory: Memory) -> bool {
-    !memory.is_null() && IS_INTERPOSING.load(Relaxed) && !IS_OFF.load(Relaxed) && !is_running()
+    !memory.is_null() && IS_INTERPOSING.load(Relaxed) && !IS_OFF.load(Relaxed) && !is_in_allocator()
 }
 
 fn allocated(memory: Memory, len: usize) -> Memory {
     if is_followed(memory) {
-        run(|| ENGINE.add_heap_object(memory.addr(), len));
+        in_allocator(|| ENGINE.add_heap_object(memory.addr(), len));
     }
     memory
 }
 
 fn freed(memory: Memory) {
-    is_followed(memory).then(|| run(|| ENGINE.remove_heap_object(memory.addr())).map(release));
+    is_followed(memory)
+        .then(|| in_allocator(|| ENGINE.remove_heap_object(memory.addr())).map(release));
 }
 
 fn release(bytes: Range<usize>) {
-    if ENGINE.watches(bytes.start, bytes.len()) && !is_running() {
+    if ENGINE.watches(bytes.start, bytes.len()) && !is_in_allocator() {
         keeping_errno(|| with_thread(|thread| ENGINE.release(&mut thread.state, bytes)));
     }
 }
@@ -114,7 +83,7 @@ macro_rules! allocators {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: usize),*) -> Memory {
             // SAFETY: the program asked for this.
-            allocated(run(|| unsafe { next!(stringify!($name), unsafe extern "C" fn($($argument: usize),*) -> Memory)($($argument),*) }), $len)
+            allocated(in_allocator(|| unsafe { next!(stringify!($name), unsafe extern "C" fn($($argument: usize),*) -> Memory)($($argument),*) }), $len)
         }
     )*};
 }
@@ -131,7 +100,7 @@ allocators! {
 unsafe extern "C" fn posix_memalign(memory: *mut Memory, align: usize, len: usize) -> c_int {
     // SAFETY: the program asked for this.
     unsafe {
-        let error = run(|| {
+        let error = in_allocator(|| {
             next!("posix_memalign", unsafe extern "C" fn(*mut Memory, usize, usize) -> c_int)(
                 memory, align, len,
             )
@@ -148,7 +117,7 @@ unsafe extern "C" fn realloc(memory: Memory, len: usize) -> Memory {
     freed(memory);
     // SAFETY: the program asked for this.
     allocated(
-        run(|| unsafe {
+        in_allocator(|| unsafe {
             next!("realloc", unsafe extern "C" fn(Memory, usize) -> Memory)(memory, len)
         }),
         len,
@@ -161,7 +130,7 @@ unsafe extern "C" fn free(memory: Memory) {
     if !memory.is_null() {
         freed(memory);
         // SAFETY: the program asked for this.
-        run(|| unsafe { next!("free", unsafe extern "C" fn(Memory))(memory) })
+        in_allocator(|| unsafe { next!("free", unsafe extern "C" fn(Memory))(memory) })
     }
 }
 
@@ -175,5 +144,5 @@ unsafe extern "C" fn munmap(memory: Memory, len: usize) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn malloc_trim(kept: usize) -> c_int {
     // SAFETY: the program asked for this.
-    run(|| unsafe { next!("malloc_trim", unsafe extern "C" fn(usize) -> c_int)(kept) })
+    in_allocator(|| unsafe { next!("malloc_trim", unsafe extern "C" fn(usize) -> c_int)(kept) })
 }

@@ -188,6 +188,39 @@ fn create_record() -> *mut ThreadRecord {
     thread
 }
 
+/// Holds a value that is not null for each thread that is in the allocator. A thread-local variable
+/// would not do, since glibc may allocate to find one after a `dlopen`.
+static IN_ALLOCATOR: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+/// Creates the key. The library's constructor calls this, before the program can have used up the
+/// keys whose values glibc stores without allocating.
+pub fn create_allocator_key() {
+    const KEYS_IN_THREAD: libc::pthread_key_t = 32;
+    let mut key = 0;
+    // SAFETY: the key has no destructor.
+    if unsafe { libc::pthread_key_create(&mut key, None) } == 0 && key < KEYS_IN_THREAD {
+        IN_ALLOCATOR.get_or_init(|| key);
+    }
+}
+
+/// Whether this thread is inside the allocator, or inside the checker's record of the heap.
+#[inline]
+pub fn is_in_allocator() -> bool {
+    // SAFETY: the key is never deleted.
+    IN_ALLOCATOR.get().is_some_and(|key| !unsafe { libc::pthread_getspecific(*key) }.is_null())
+}
+
+#[inline]
+pub fn in_allocator<T>(work: impl FnOnce() -> T) -> T {
+    let Some(&key) = IN_ALLOCATOR.get().filter(|_| !is_in_allocator()) else { return work() };
+    // SAFETY: the key is never deleted, and nothing follows the pointer.
+    unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+    let outcome = work();
+    // SAFETY: the key is never deleted.
+    unsafe { libc::pthread_setspecific(key, std::ptr::null()) };
+    outcome
+}
+
 /// Passes on the step of synchronisation that `event` makes of this thread's record, if it makes one.
 pub fn synchronise<'a>(
     event: impl FnOnce(&mut ThreadRecord) -> Option<SyncEvent<'a>>,
@@ -196,7 +229,7 @@ pub fn synchronise<'a>(
         let event = event(thread)?;
         ENGINE.synchronise(&mut thread.state, event)
     };
-    if crate::allocator::is_running() {
+    if is_in_allocator() {
         return None;
     }
     keeping_errno(|| with_thread(step))?
@@ -386,7 +419,7 @@ impl Program for Process {
     }
 
     fn report(&self, mut finding: RawFinding, urgency: Urgency) {
-        crate::virtual_gpu::add_source_lines(&mut finding);
+        crate::instructions::add_source_lines(&mut finding);
         RUNTIME.get().inspect(|it| keeping_errno(|| finding.send(it.reporter, urgency)));
     }
 

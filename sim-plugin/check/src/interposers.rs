@@ -70,7 +70,7 @@ type Main = unsafe extern "C-unwind" fn(c_int, usize, usize) -> c_int;
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
-        crate::allocator::prepare();
+        crate::instance::create_allocator_key();
         let is_ours = |name| {
             loaded::symbol(name).is_some_and(|it| loaded::this_object().holds(it.addr().get()))
         };
@@ -123,10 +123,7 @@ type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize) -> c_int
 
 /// Whether an object is one of the runtimes, whose threads and locks order nothing that the program may rely on.
 pub fn is_runtime(object: &loaded::Object) -> bool {
-    crate::library::is_named(
-        object,
-        &["libomp", "libiomp", "libsimrun_", "libcuda.so", "libgcc_s", "libarcher"],
-    )
+    object.is_named(&["libomp", "libiomp", "libsimrun_", "libcuda.so", "libgcc_s", "libarcher"])
 }
 
 fn is_programs(caller: usize) -> bool {

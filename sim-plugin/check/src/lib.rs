@@ -7,7 +7,8 @@
 //! - `library` takes the buffers that the program hands to uninstrumented libraries.
 //! - `fortran` takes those that `simrun fc` has put before calls of Fortran's runtime library.
 //! - `ompt` takes libomp's callbacks about regions, tasks and locks.
-//! - `virtual_gpu` takes the accesses of kernels that the virtual GPU runs.
+//! - `virtual_gpu` takes the accesses of kernels that the virtual GPU runs, and `instructions` has
+//!   their source lines.
 //! - `instance` holds the engine, takes the runtime's events, and is the engine's view of the process.
 
 /// Exports a function that gets its caller's return address in `register`, as one more argument.
@@ -36,6 +37,8 @@ mod call_paths;
 mod fortran;
 #[cfg(not(test))]
 mod instance;
+#[cfg(not(test))]
+mod instructions;
 #[cfg(not(test))]
 mod instrumentation;
 #[cfg(not(test))]

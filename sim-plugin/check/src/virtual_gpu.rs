@@ -1,52 +1,18 @@
-//! Takes the accesses of kernels on the virtual GPU, whose code has no hooks and no addresses.
-//!
-//! The GPU's driver gives the source lines of each instruction instead, and gets a number that stands
-//! for it wherever the engine expects a hook's caller.
+//! Takes the accesses of kernels on the virtual GPU, whose code has no hooks.
 
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 
 use simrun_check_engine::{Access, CallPath, DeviceChecker, FindingKey, Platform};
-use simrun_events::checker::{self, GpuAccess, GpuChecker};
-use simrun_events::findings::{Frame, RawFinding, SourceFrame, Stack};
-use simrun_sys::lock;
+use simrun_events::checker::{GpuAccess, GpuChecker};
+use simrun_events::findings::Stack;
 
 use crate::instance::{ENGINE, Process, with_thread};
+use crate::instructions::number_instruction;
 
 #[unsafe(export_name = "simrun_gpu_checker")]
 static CHECKER: GpuChecker = GpuChecker { number_instruction, begin_kernel, access, end_kernel };
-
-/// The number of the first instruction, which is above every address of the program.
-const FIRST_NUMBER: usize = 1 << 62;
-
-/// The source lines of each instruction. A race may be found after its image has been unloaded.
-static INSTRUCTIONS: Mutex<Vec<Vec<SourceFrame>>> = Mutex::new(Vec::new());
-
-unsafe extern "C" fn number_instruction(bytes: *const u8, len: usize) -> usize {
-    // SAFETY: the driver passes valid bytes.
-    let stack = checker::decode(unsafe { std::slice::from_raw_parts(bytes, len) });
-    let mut instructions = lock(&INSTRUCTIONS);
-    instructions.push(stack.unwrap_or_default());
-    // A frame has the address before its caller's, so the first caller is one above the first number.
-    FIRST_NUMBER + instructions.len()
-}
-
-/// Replaces the numbers of the virtual GPU's instructions in a finding by their source lines.
-pub fn add_source_lines(finding: &mut RawFinding) {
-    let own = (&mut finding.stack, &mut finding.source_stack);
-    let other = finding.other.as_mut().map(|it| (&mut it.stack, &mut it.source_stack));
-    for (stack, source_stack) in other.into_iter().chain([own]) {
-        let source = |frame: &Frame| {
-            let index = frame.offset.checked_sub(FIRST_NUMBER)?;
-            lock(&INSTRUCTIONS).get(index).cloned()
-        };
-        if let Some(source) = stack.first().and_then(source) {
-            (*stack, *source_stack) = (Vec::new(), source);
-        }
-    }
-}
 
 extern "C" fn begin_kernel() -> *mut c_void {
     let checker = with_thread(|thread| {

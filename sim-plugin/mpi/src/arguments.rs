@@ -1,9 +1,13 @@
 //! Reads the arguments of a call of MPI, and collects the buffers that they describe.
 
 use std::ffi::c_int;
+use std::ops::ControlFlow;
 
+use simrun_events::mpi;
 use simrun_sys::intercept::Call;
+use simrun_sys::{loaded, stack};
 
+use crate::CHECKER;
 use crate::abi::{Mpi, MpiHandle};
 use crate::buffer::{Block, Buffer, Role};
 
@@ -84,4 +88,21 @@ impl<'a> Arguments<'a> {
     pub fn add_plain(&mut self, position: usize, role: Role) {
         self.add(position, role, [Block::new(self.count(position + 1), self.word(position + 2))]);
     }
+}
+
+/// The address in the program that a call returns to, past MPI's own interface for Fortran or C++.
+pub fn programs_caller(call: &Call) -> usize {
+    let is_mpis = |address| loaded::containing(address).is_some_and(|it| mpi::is_library(&it));
+    let (mut caller, mut has_reached_call) = (call.caller(), false);
+    if CHECKER.get().is_some() && is_mpis(caller) {
+        stack::walk(|frame| {
+            has_reached_call |= frame.resumes_at == caller;
+            if !has_reached_call || is_mpis(frame.resumes_at) {
+                return ControlFlow::Continue(());
+            }
+            caller = frame.resumes_at;
+            ControlFlow::Break(())
+        });
+    }
+    caller
 }

@@ -8,8 +8,8 @@ use simrun_sys::intercept::{Call, Hook};
 use simrun_sys::lock;
 
 use crate::abi::{Mpi, MpiHandle};
+use crate::arguments::programs_caller;
 use crate::buffer::Buffer;
-use crate::routines::programs_caller;
 
 struct Operation {
     buffers: Vec<Buffer>,

@@ -1,14 +1,10 @@
 //! The routines of MPI that take buffers, in all their forms, and the hook for each.
 
-use std::ops::ControlFlow;
-
-use simrun_events::mpi;
 use simrun_sys::intercept::{Call, Hook};
-use simrun_sys::{loaded, signal, stack};
+use simrun_sys::signal;
 
-use crate::CHECKER;
 use crate::abi::Mpi;
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, programs_caller};
 use crate::buffer::{Block, Role, Role::*};
 use crate::collectives::Division::*;
 use crate::requests::{self, Statuses};
@@ -211,23 +207,6 @@ impl Routine {
             }
         }
     }
-}
-
-/// The address in the program that a call returns to, past MPI's own interface for Fortran or C++.
-pub fn programs_caller(call: &Call) -> usize {
-    let is_mpis = |address| loaded::containing(address).is_some_and(|it| mpi::is_library(&it));
-    let (mut caller, mut has_reached_call) = (call.caller(), false);
-    if CHECKER.get().is_some() && is_mpis(caller) {
-        stack::walk(|frame| {
-            has_reached_call |= frame.resumes_at == caller;
-            if !has_reached_call || is_mpis(frame.resumes_at) {
-                return ControlFlow::Continue(());
-            }
-            caller = frame.resumes_at;
-            ControlFlow::Break(())
-        });
-    }
-    caller
 }
 
 /// MPI loads libraries that take over the signals of a crash, through which a device that has already

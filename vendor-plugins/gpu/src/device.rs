@@ -8,10 +8,10 @@ use simrun_sys::lock;
 use slab::Slab;
 
 use crate::context::GpuContext;
+use crate::environment::Grid;
 use crate::image::missing_symbol;
 use crate::module::{GpuModule, IndirectTable, LoadedModule};
 use crate::pinning::Pin;
-use crate::sizing::Grid;
 use crate::stream::{GpuStream, StreamPool, WordFill};
 
 type Context<M> = <<M as GpuModule>::Stream as GpuStream>::Context;

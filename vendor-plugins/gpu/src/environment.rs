@@ -4,7 +4,18 @@
 use simrun_plugin_api::{Convention, DeviceAddr, Error, ErrorKind, Fallback, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::sizing::Grid;
+/// The size of a launch. No dimension is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    /// The number of teams (blocks, work-groups).
+    pub teams: [u32; 3],
+    /// The number of threads in each.
+    pub threads: [u32; 3],
+    /// The dynamic shared memory of each, in bytes.
+    pub shared_bytes: u32,
+    /// What each team gets in place of dynamic shared memory that did not fit, and the bytes asked for.
+    pub fallback: Option<(Fallback, u32)>,
+}
 
 /// What device code is told about its device. Written into each module before any kernel runs.
 #[repr(C)]

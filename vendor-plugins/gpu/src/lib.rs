@@ -25,12 +25,12 @@ mod stream;
 
 pub use context::{GpuContext, Health};
 pub use device::GpuDevice;
-pub use environment::{DeviceEnvironment, KernelEnvironment, LaunchEnvironment, Mode};
+pub use environment::{DeviceEnvironment, Grid, KernelEnvironment, LaunchEnvironment, Mode};
 pub use image::{ImageSymbols, bad_image, missing_symbol};
 pub use memory::{ALLOCATOR_ALIGN, Allocator, MemoryPool};
 pub use module::GpuModule;
 pub use pinning::{PageLock, PageLocker, Pin, PinnedRanges, already_locked};
 pub use rpc::{amd_image_uses, ptx_words, refuse_rpc};
 pub use settings::Settings;
-pub use sizing::{Grid, Limits};
+pub use sizing::Limits;
 pub use stream::{GpuStream, Staging, StreamPool, WordFill};

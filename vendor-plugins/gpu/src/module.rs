@@ -12,10 +12,10 @@ use simrun_sys::lock;
 use zerocopy::IntoBytes;
 
 use crate::context::GpuContext;
-use crate::environment::{DeviceEnvironment, KernelEnvironment};
+use crate::environment::{DeviceEnvironment, Grid, KernelEnvironment};
 use crate::image::bad_image;
 use crate::settings::Settings;
-use crate::sizing::{Grid, Limits};
+use crate::sizing::Limits;
 use crate::stream::{GpuStream, StreamPool};
 
 /// An image that the driver has loaded.

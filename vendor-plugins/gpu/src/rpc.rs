@@ -9,9 +9,7 @@ use std::ops::Range;
 use goblin::elf::section_header::SHN_UNDEF;
 use goblin::elf::{Elf, SectionHeader, Sym};
 use simrun_image::{PTX_SECTION, Target, section_named};
-use simrun_plugin_api::Result;
-
-use crate::image::bad_image;
+use simrun_plugin_api::{Error, ErrorKind, Result};
 
 /// The client, as named up to LLVM 19 and from 20.
 const CLIENTS: [&str; 2] = ["__llvm_libc_rpc_client", "__llvm_rpc_client"];
@@ -32,10 +30,13 @@ pub fn refuse_rpc(image: &[u8]) -> Result<()> {
         _ => None,
     };
     let Some(symbol) = used else { return Ok(()) };
-    Err(bad_image(format!(
-        "the image calls the host through RPC ({symbol}), which is not supported: \
+    Err(Error::new(
+        ErrorKind::BadImage,
+        format!(
+            "the image calls the host through RPC ({symbol}), which is not supported: \
          link it without the GPU C library"
-    )))
+        ),
+    ))
 }
 
 fn as_rpc_symbol(name: &str) -> Option<&'static str> {

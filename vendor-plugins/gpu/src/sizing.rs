@@ -2,7 +2,7 @@
 
 use simrun_plugin_api::{Convention, Error, ErrorKind, Fallback, LaunchSize, Result};
 
-use crate::environment::{KernelEnvironment, LaunchEnvironment, Mode};
+use crate::environment::{Grid, KernelEnvironment, LaunchEnvironment, Mode};
 use crate::settings::Settings;
 
 /// A short loop is given smaller teams until each compute unit has this many teams to run.
@@ -25,19 +25,6 @@ pub struct Limits {
     pub default_teams: u32,
     /// The most dynamic shared memory that a team can have, beside the kernel's static.
     pub max_shared_bytes: u32,
-}
-
-/// The size of a launch. No dimension is zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
-    /// The number of teams (blocks, work-groups).
-    pub teams: [u32; 3],
-    /// The number of threads in each.
-    pub threads: [u32; 3],
-    /// The dynamic shared memory of each, in bytes.
-    pub shared_bytes: u32,
-    /// What each team gets in place of dynamic shared memory that did not fit, and the bytes asked for.
-    pub fallback: Option<(Fallback, u32)>,
 }
 
 impl Grid {

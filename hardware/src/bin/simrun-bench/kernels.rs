@@ -1,5 +1,7 @@
 //! The cost of running kernels on each virtual device, with and without `--check`.
 
+use std::process::Command;
+
 use anyhow::{Context, Result};
 
 use crate::runtimes::{Bench, OURS, duration, numbers};
@@ -38,5 +40,31 @@ pub fn print(bench: &Bench, only: &[String]) -> Result<()> {
     let means =
         products.map(|product| format!("{:.1}×", product.powf(1.0 / workloads.len() as f64)));
     println!("| Geometric mean | | {} |", means[1..].join(" | "));
+    Ok(())
+}
+
+/// Compares the virtual GPU with Oclgrind, which interprets OpenCL. That takes long, so it runs once.
+pub fn against_oclgrind(bench: &Bench) -> Result<()> {
+    bench.compile(&mut Command::new("clang-19"), "kernels_opencl", &["-lOpenCL"], "opencl")?;
+    println!("| Each launch | Oclgrind | The virtual GPU |\n|---|--:|--:|");
+    for (ours, theirs) in [(None, None), (Some("--check"), Some("--data-races"))] {
+        let options: Vec<_> = ["--gpu", "-lm"].into_iter().chain(ours).collect();
+        bench.build_with_simrun("kernels", &options, "gpu")?;
+        for name in ["triad", "matrix_product"] {
+            let mut oclgrind = Command::new("oclgrind");
+            oclgrind.args(theirs).arg(bench.path("opencl")).arg(name);
+            let peer = numbers(&mut oclgrind).context("cannot run oclgrind")?.pop();
+            let measure = |()| Ok(numbers(bench.command(OURS[0], 1, "gpu").arg(name))?.pop());
+            let [time] = bench.best([()], measure)?;
+            let (peer, time) = peer.zip(time).with_context(|| format!("{name} fails"))?;
+            let remark = if ours.is_some() { ", with race checks" } else { "" };
+            println!(
+                "| {name}{remark} | {} | {} ({:.0}×) |",
+                duration(peer),
+                duration(time),
+                peer / time
+            );
+        }
+    }
     Ok(())
 }

@@ -38,12 +38,15 @@ enum Table {
     Scaling,
     /// Each workload of kernels.c, on the CPU device and on the virtual GPU
     Kernels,
+    /// Two of those on the virtual GPU and on Oclgrind
+    Oclgrind,
 }
 
 fn main() -> Result<()> {
     let Arguments { tables, only, rounds } = Arguments::parse();
     let bench = Bench::new(rounds)?;
-    if !matches!(tables[..], [Table::Kernels]) {
+    if tables.is_empty() || tables.iter().any(|it| !matches!(it, Table::Kernels | Table::Oclgrind))
+    {
         bench.find_peers()?;
     }
     for table in if tables.is_empty() { Table::value_variants() } else { &tables } {
@@ -54,6 +57,7 @@ fn main() -> Result<()> {
             Table::Program => footprint::print(&bench)?,
             Table::Scaling => scaling::print(&bench)?,
             Table::Kernels => kernels::print(&bench, &only)?,
+            Table::Oclgrind => kernels::against_oclgrind(&bench)?,
         }
         println!();
     }

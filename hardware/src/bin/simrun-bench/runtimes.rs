@@ -73,7 +73,8 @@ impl Bench {
         )
     }
 
-    fn compile(
+    /// The same with any compiler.
+    pub fn compile(
         &self,
         compiler: &mut Command,
         name: &str,
@@ -83,7 +84,8 @@ impl Bench {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../bench/{name}.c"));
         let status =
             compiler.arg("-O2").arg(source).args(flags).arg("-o").arg(self.path(output)).status();
-        ensure!(status.context("cannot run clang-19")?.success(), "{name}.c does not build");
+        let cannot_run = || format!("cannot run {}", compiler.get_program().display());
+        ensure!(status.with_context(cannot_run)?.success(), "{name}.c does not build");
         Ok(())
     }
 

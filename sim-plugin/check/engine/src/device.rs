@@ -341,13 +341,15 @@ impl<P: Platform> DeviceChecker<P> {
 /// Whether all the states have a value in the bits of a mask. It compares eight at a time.
 #[inline(always)]
 fn all_are<const N: usize>(states: &[u8; N], mask: u8, value: u8) -> bool {
-    let word = |bytes: &[u8]| {
-        let mut word = [0; 8];
-        word[..bytes.len()].copy_from_slice(bytes);
-        u64::from_le_bytes(word)
-    };
-    let [mask, value] = [mask, value].map(|byte| word(&[byte; 8][..N.min(8)]));
-    states.chunks(8).fold(0, |differences, it| differences | word(it) & mask ^ value) == 0
+    let [mask, value] = [mask, value].map(|byte| u64::from_le_bytes([byte; 8]));
+    let (words, rest) = states.as_chunks::<8>();
+    let mut last = value.to_le_bytes();
+    last[..rest.len()].copy_from_slice(rest);
+    let mut differences = u64::from_le_bytes(last) & mask ^ value;
+    for word in words {
+        differences |= u64::from_le_bytes(*word) & mask ^ value;
+    }
+    differences == 0
 }
 
 /// The offsets of the undefined bytes in a range of device memory, which can be read at `view`.

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use simrun_events::checker::BufferUse;
 use simrun_sys::intercept::{Call, Hook};
 
-use super::{is_watching, uses};
+use super::hook::{is_watching, uses};
 
 /// A routine's parameters in Fortran's order, and what it does with them. A vector's stride and a
 /// matrix's leading dimension follow its address, as `_`. In a complex routine, `real` marks a real factor.

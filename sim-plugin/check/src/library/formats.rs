@@ -7,8 +7,8 @@ use std::ffi::c_int;
 use simrun_sys::intercept::{Call, Hook, VaList};
 use simrun_sys::loaded::Handle;
 
+use super::hook::{is_watching, plain_name, writes};
 use super::strings::{read_string, write_string};
-use super::{is_watching, plain_name, writes};
 
 /// Arguments beyond this many are not looked at.
 const MOST_ARGUMENTS: usize = 128;

@@ -2,7 +2,8 @@
 
 use simrun_sys::intercept::{Call, Hook};
 
-use super::{copies, is_watching, plain_name, strings, writes};
+use super::hook::{copies, is_watching, plain_name, writes};
+use super::strings;
 
 /// The symbols of libstdc++'s streams.
 mod stream {

@@ -1,52 +1,20 @@
 //! The hooks on calls of uninstrumented libraries, which say what bytes each call reads and writes.
-//!
-//! Each function that reports bytes takes the address that the program's call returns to. A hook reports what is read
-//! before the library can change it, and what was written once it knows how much that was.
 
 mod blas;
 mod formats;
+mod hook;
 mod input_output;
 mod mpi;
 mod strings;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use simrun_events::checker::BufferUse;
+pub use hook::uses;
 use simrun_sys::intercept;
 use simrun_sys::loaded::{self, Object};
 
-use crate::instance::{ENGINE, IS_IN_DEVICE_PROCESS, keeping_errno, with_thread};
+use crate::instance::{IS_IN_DEVICE_PROCESS, keeping_errno};
 use crate::interposers::is_runtime;
-
-/// The library only passes these bytes on, so they may be undefined, but must not be stale.
-pub fn copies(address: usize, len: usize, caller: usize) {
-    uses(address, len, BufferUse::Copy, caller);
-}
-
-/// The library looks at the values of these elements, each of which has `element` bytes.
-pub fn computes_with(address: usize, len: usize, element: usize, caller: usize) {
-    uses(address, len, BufferUse::Compute { element: element.max(1) }, caller);
-}
-
-/// The library writes these bytes. That counts even where it brings the values that were there.
-pub fn writes(address: usize, len: usize, caller: usize) {
-    uses(address, len, BufferUse::Write, caller);
-}
-
-/// The library uses these bytes in any of those ways.
-pub fn uses(address: usize, len: usize, how: BufferUse, caller: usize) {
-    if ENGINE.watches(address, len) && !crate::allocator::is_running() {
-        let bytes = address..address.saturating_add(len);
-        keeping_errno(|| {
-            with_thread(|it| ENGINE.library_access(&mut it.state, bytes, how, caller))
-        });
-    }
-}
-
-/// Whether any bytes at all are watched. If not, a hook need not work out its buffers.
-fn is_watching() -> bool {
-    ENGINE.watches(0, usize::MAX)
-}
 
 /// Each checked file calls this from a constructor, so it follows the loading of all checked code.
 #[unsafe(no_mangle)]
@@ -62,7 +30,7 @@ fn install_hooks() {
     let is_checked = |object: &Object| object.imports().any(|(name, _)| name == c"__tsan_init");
     let choose = |object: Object| {
         let is_left_alone = is_runtime(&object)
-            || is_named(&object, &["libc.so", "ld-linux"])
+            || object.is_named(&["libc.so", "ld-linux"])
             || mpi::is_part_of_mpi(&object);
         let is_checked = !is_left_alone && is_checked(&object);
         // Another library's strings are its own, but its input and output may be the program's arrays.
@@ -74,7 +42,7 @@ fn install_hooks() {
     };
     let hook_for = |name: &str, library: Object| {
         // Any other library may mean something else by one of the standard libraries' names.
-        if is_named(&library, &["libc.so", "libpthread.so", "libstdc++.so"]) {
+        if library.is_named(&["libc.so", "libpthread.so", "libstdc++.so"]) {
             input_output::hook(name).or_else(|| strings::hook(name)).or_else(|| formats::hook(name))
         } else {
             blas::hook(name).filter(|_| !is_checked(&library))
@@ -83,19 +51,4 @@ fn install_hooks() {
     // SAFETY: each hook follows the standard prototype for its name, and the checker is never unloaded.
     unsafe { intercept::install(choose, hook_for) };
     mpi::attach();
-}
-
-/// Whether the name of an object's file has one of these starts.
-pub fn is_named(object: &Object, starts: &[&str]) -> bool {
-    starts.iter().any(|start| object.file_name().starts_with(start.as_bytes()))
-}
-
-/// The name of a C function without the marks of its variants, and whether it is a fortified one.
-fn plain_name(symbol: &str) -> (&str, bool) {
-    let name = ["__isoc99_", "__isoc23_", "__"]
-        .iter()
-        .find_map(|it| symbol.strip_prefix(it))
-        .unwrap_or(symbol);
-    let (name, is_fortified) = name.strip_suffix("_chk").map_or((name, false), |name| (name, true));
-    (name.strip_suffix("_unlocked").unwrap_or(name), is_fortified)
 }

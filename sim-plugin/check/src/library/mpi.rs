@@ -26,7 +26,7 @@ pub fn is_part_of_mpi(object: &Object) -> bool {
         "libuct",
         "libucm",
     ];
-    mpi::is_library(object) || super::is_named(object, &STARTS)
+    mpi::is_library(object) || object.is_named(&STARTS)
 }
 
 extern "C" fn watches(address: usize, len: usize) -> bool {
@@ -34,7 +34,7 @@ extern "C" fn watches(address: usize, len: usize) -> bool {
 }
 
 extern "C" fn on_host(address: usize, len: usize, how: BufferUse, caller: usize) {
-    super::uses(address, len, how, caller);
+    super::hook::uses(address, len, how, caller);
 }
 
 unsafe extern "C" fn on_device(

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use simrun_sys::intercept::{Call, Hook};
 
-use super::{computes_with, copies, is_watching, plain_name, writes};
+use super::hook::{computes_with, copies, is_watching, plain_name, writes};
 use crate::instrumentation::host;
 
 const UNLIMITED: usize = usize::MAX;

@@ -239,8 +239,7 @@ impl Space {
 
     /// Asks for huge pages, where the system has them.
     pub fn prefer_huge_pages(&self, pages: Range<usize>) {
-        // SAFETY: the advice changes no contents.
-        unsafe { libc::madvise(self.view(pages.start).cast(), pages.len(), libc::MADV_HUGEPAGE) };
+        self.with_part(&pages, |part, pages| part.prefer_huge_pages(pages));
     }
 
     /// Returns pages to the system. They read as zeros afterwards.

@@ -69,7 +69,7 @@ impl StackAddress {
     /// The variable's size, and the distance from its start, if it has bounds.
     #[inline(always)]
     fn variable(self) -> Option<(u64, i64)> {
-        let size = self.0 % (1 << WINDOW_BITS) >> Self::SIZE_SHIFT;
+        let size = (self.0 % (1 << WINDOW_BITS)) >> Self::SIZE_SHIFT;
         let start = (self.0 >> Self::START_SHIFT) % Stacks::MAX_BYTES;
         (size > 0).then_some((size, self.offset() as i64 - start as i64))
     }
@@ -416,7 +416,13 @@ impl Context<'_> {
             return None;
         }
         let region = self.region(first, access)?;
-        region.holds(first, LANES as u64 * size).then(|| region.translate(first))
+        let bytes = region.holds(first, LANES as u64 * size).then(|| region.translate(first))?;
+        // Kernels stride through memory in a way that the processor's own prefetcher misses.
+        for line in (PREFETCH_BYTES..).step_by(64).take(size_of::<T>().div_ceil(2)) {
+            // SAFETY: a prefetch of any address is harmless.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>((bytes + line) as *const i8) };
+        }
+        Some(bytes)
     }
 
     /// Loads from an address that all active lanes have.
@@ -461,11 +467,6 @@ impl Context<'_> {
             return self.load_uniform::<T>(warp, address, access);
         }
         if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
-            // Kernels stride through memory in a way that the processor's own prefetcher misses.
-            for line in (PREFETCH_BYTES..).step_by(64).take(size_of::<T>().div_ceil(2)) {
-                // SAFETY: a prefetch of any address is harmless.
-                unsafe { _mm_prefetch::<_MM_HINT_T1>((bytes + line) as *const i8) };
-            }
             // SAFETY: a region holds the bytes of all lanes.
             let words = unsafe { (bytes as *const [T; LANES]).read() };
             return Ok(Row::from_fn(|lane| words[lane].into_cell()));

@@ -3,7 +3,7 @@
 use simrun_events::findings::{SourceFrame, SourcePlace, Variable};
 use simrun_image::unqualified_fortran_name;
 
-use crate::finding::locate;
+use crate::place::locate;
 use crate::symbols::demangle;
 
 /// What follows a function's name in the name of a region that GCC has outlined from it for NVIDIA.

@@ -8,6 +8,7 @@ mod finding;
 mod gpu;
 mod harmless;
 mod machine_code;
+mod place;
 mod pointer;
 mod race;
 mod render;

@@ -12,7 +12,7 @@ use simrun_events::findings::{
     ImplicitScalar, Kind, RawFinding, SourceFrame, SourcePlace, Variable,
 };
 
-use crate::finding::locate;
+use crate::place::locate;
 use crate::source::{Source, is_name};
 use crate::symbols::Symbols;
 use crate::uses::{Use, UseKind};

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use simrun_events::findings::{Finding, KernelRace, RawFinding, SourceFrame, SourcePlace};
 
-use crate::finding::{is_users_source, locate};
+use crate::place::{is_users_source, locate};
 use crate::source::{Source, is_name, root};
 use crate::uses::{Use, UseKind};
 
