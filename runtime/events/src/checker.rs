@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use serde::Deserialize;
 use simrun_plugin_api::{DeviceAddr, HostAddr, Reporter};
+use simrun_sys::loaded;
 
 use crate::findings::SourceFrame;
 use crate::{Event, VERSION};
@@ -113,4 +114,15 @@ pub enum BufferUse {
 /// What [`Checker::send`] or [`GpuChecker::number`] has encoded.
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     postcard::from_bytes(bytes).ok()
+}
+
+/// One of the checker's tables, if this process has loaded the checker. This takes no lock of the dynamic
+/// loader's, which a library's constructor may hold while it waits for the caller's device.
+///
+/// # Safety
+/// The symbol must have this type.
+pub unsafe fn export<T>(symbol: &CStr) -> Option<&'static T> {
+    let find = |it: loaded::Object| it.is_named(&[CHECKER_FILE]).then(|| it.export(symbol))?;
+    // SAFETY: the caller's promise, and the checker is never unloaded.
+    loaded::find_map(find).map(|address| unsafe { &*(address as *const T) })
 }

@@ -1,4 +1,4 @@
-//! The dynamic section of a loaded object: its strings, and the functions that it imports.
+//! The dynamic section of a loaded object: its strings, and the symbols that it imports and exports.
 
 use std::ffi::CStr;
 
@@ -12,6 +12,7 @@ const STRINGS: Table = Table { address: 5, bytes: 10 };
 const RELOCATIONS: Table = Table { address: 7, bytes: 8 };
 const CALL_RELOCATIONS: Table = Table { address: 23, bytes: 2 };
 const SYMBOLS: usize = 6;
+const GNU_HASH: usize = 0x6fff_fef5;
 
 /// The tags of a table's address and of its size.
 struct Table {
@@ -56,6 +57,31 @@ impl Object {
         })
     }
 
+    /// The address of a variable or a plain function that it exports. Unlike `dlsym`, this does not wait
+    /// for a `dlopen` whose constructors may be waiting for the caller.
+    pub fn export(&self, name: &CStr) -> Option<usize> {
+        let symbols = self.address_of(SYMBOLS)? as *const libc::Elf64_Sym;
+        let header = self.address_of(GNU_HASH)? as *const [u32; 4];
+        let step = |hash: u32, byte: &u8| hash.wrapping_mul(33).wrapping_add((*byte).into());
+        let hash = name.to_bytes().iter().fold(5381, step);
+        // SAFETY: the tables are loaded, and the loader trusts their indices in the same way.
+        unsafe {
+            // A Bloom filter lies between the header and the buckets, and the chains follow those.
+            let [bucket_count, first_hashed, filter_words, _] = header.read();
+            let buckets = header.add(1).cast::<u64>().add(filter_words as usize).cast::<u32>();
+            let mut index = buckets.add(hash.checked_rem(bucket_count)? as usize).read();
+            loop {
+                let link = buckets.add((bucket_count + index.checked_sub(first_hashed)?) as usize);
+                let symbol = &*symbols.add(index as usize);
+                if text_at(self.dynamic_strings(), symbol.st_name as usize) == Some(name) {
+                    return Some(self.base + symbol.st_value as usize);
+                }
+                // The lowest bit marks the end of a chain.
+                index = if link.read() & 1 == 0 { index + 1 } else { return None };
+            }
+        }
+    }
+
     fn values(&self, wanted: usize) -> impl Iterator<Item = usize> + use<> {
         let entries =
             self.segments.iter().find(|it| it.p_type == libc::PT_DYNAMIC).map(|segment| {
@@ -93,4 +119,21 @@ impl Object {
 
 fn text_at(strings: &'static [u8], offset: usize) -> Option<&'static CStr> {
     CStr::from_bytes_until_nul(strings.get(offset..)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::loaded;
+
+    #[test]
+    fn exports_are_where_the_loader_finds_them() {
+        let libc = loaded::find_map(|it| it.is_named(&["libc.so"]).then_some(it)).unwrap();
+        for name in [c"getpid", c"qsort", c"getenv", c"no_such_function"] {
+            assert_eq!(
+                libc.export(name),
+                loaded::symbol(name).map(|it| it.addr().get()),
+                "{name:?}"
+            );
+        }
+    }
 }

@@ -33,3 +33,13 @@ fn built_by_clang_19() {
 fn built_by_clang_22() {
     check_all(22);
 }
+
+#[test]
+fn a_checked_constructor_and_a_devices_first_use_do_not_wait_for_each_other() {
+    for options in ["--check", "--check --gpu"] {
+        let sandbox = Sandbox::new();
+        let program = format!("{PROGRAMS}/kernel_in_constructor_races_first_use");
+        let mut command = sandbox.command("simrun test --timeout 120");
+        Ran::of(command.args([&program, "--"]).args(options.split(' '))).success();
+    }
+}

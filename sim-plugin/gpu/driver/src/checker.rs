@@ -6,9 +6,8 @@
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use simrun_events::checker::{CHECKER_FILE, GPU_CHECKER_SYMBOL, GpuAccess, GpuChecker};
+use simrun_events::checker::{self, GPU_CHECKER_SYMBOL, GpuAccess, GpuChecker};
 use simrun_gpu_engine::{AccessKind, GlobalAccess, Observer, SourceFrame};
-use simrun_sys::loaded;
 
 use crate::findings::source_stack;
 
@@ -16,11 +15,9 @@ static CHECKER: OnceLock<&GpuChecker> = OnceLock::new();
 
 /// Looks for the checker, which the library of a new image may have brought along.
 pub fn connect() {
-    // Looking a symbol up takes the dynamic loader's lock, which other programs are spared.
-    let is_loaded = loaded::find_map(|it| it.path().ends_with(CHECKER_FILE).then_some(()));
-    if let Some(symbol) = is_loaded.and_then(|()| loaded::symbol(GPU_CHECKER_SYMBOL)) {
-        // SAFETY: the symbol has this type, and the checker is never unloaded.
-        CHECKER.get_or_init(|| unsafe { symbol.cast().as_ref() });
+    // SAFETY: the symbol has this type.
+    if let Some(checker) = unsafe { checker::export(GPU_CHECKER_SYMBOL) } {
+        CHECKER.get_or_init(|| checker);
     }
 }
 

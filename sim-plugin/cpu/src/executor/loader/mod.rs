@@ -9,13 +9,12 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
-use simrun_events::checker::{CHECKER_FILE, CHECKER_SYMBOL, Checker};
-use simrun_sys::loaded::Handle;
+use simrun_events::checker::{self, CHECKER_FILE, CHECKER_SYMBOL, Checker};
 use simrun_sys::lock;
 
 use super::builtins::{self, Builtins};
 use super::image::{Import, ParsedImage};
-use super::libraries::{File, Library, is_offload_runtime, thread_local_of};
+use super::libraries::{Library, is_offload_runtime, thread_local_of};
 use super::openmp::{self, OpenMpUse};
 use super::teams;
 use host::HostLibraries;
@@ -286,10 +285,9 @@ fn device_hook(name: &str) -> Option<String> {
 /// The checker, if it is among an image's libraries and this process has loaded it. The runtime has
 /// made sure of its version before any device starts.
 fn loaded_checker(libraries: &[Library]) -> Option<&'static Checker> {
-    let library = libraries.iter().find(|library| library.name == CHECKER_FILE)?;
-    let File::Plain(path) = library.files.last()? else { return None };
-    // SAFETY: the checker's symbol has this type, and the checker is never unloaded.
-    unsafe { Handle::of_loaded(path.to_str()?)?.bind(CHECKER_SYMBOL) }
+    libraries.iter().find(|library| library.name == CHECKER_FILE)?;
+    // SAFETY: the checker's symbol has this type.
+    unsafe { checker::export(CHECKER_SYMBOL) }
 }
 
 /// In the program: the path of the memory that its checker shares with those of device processes.
