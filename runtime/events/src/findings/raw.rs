@@ -195,4 +195,7 @@ pub enum Verdict {
     Suppressed(Option<Variable>),
     /// It is no mistake.
     Harmless,
+    /// The source shows no result in the `implicit_scalars`. Nor can it for the target regions on these
+    /// lines of the same file, which therefore need no request of their own.
+    NoResult(Vec<u32>),
 }

@@ -1,6 +1,6 @@
 //! Has `simrun-explain` print a raw finding, and adds the finding to the report.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
@@ -58,6 +58,8 @@ struct Seen {
     causes: BTreeSet<String>,
     /// The constructs whose kernels have had a race between their threads.
     racy: Vec<SourcePlace>,
+    /// The constructs whose source shows that they leave no result in a scalar.
+    without_results: HashSet<SourcePlace>,
     /// The starts of the allocations that the checker has caught a kernel writing outside of. The damage
     /// to their canaries is the same mistake.
     overrun: BTreeSet<usize>,
@@ -114,14 +116,17 @@ pub(crate) fn report(mut raw: RawFinding) -> bool {
 pub(super) fn suspect(mut raw: RawFinding) {
     raw.callers.iter_mut().for_each(locate);
     let mut seen = lock(&SEEN);
-    // The fix for the race names the scalar in a clause.
-    if raw.construct.as_ref().is_none_or(|it| seen.racy.contains(it)) {
-        return;
-    }
+    // The fix for a race names the scalar in a clause.
+    let is_open = |it: &SourcePlace| !seen.racy.contains(it) && !seen.without_results.contains(it);
+    let Some(SourcePlace { file, .. }) = raw.construct.clone().filter(is_open) else { return };
     let mut is_finding = false;
     while !raw.implicit_scalars.is_empty() {
         let (found, judged) = match run(raw.clone(), &seen) {
-            Ok(Verdict::Harmless) => break,
+            Ok(Verdict::NoResult(lines)) => {
+                let place = |line| SourcePlace { file: file.clone(), line };
+                seen.without_results.extend(lines.into_iter().map(place));
+                break;
+            }
             Ok(verdict) => record(verdict, None, &mut seen),
             Err(cause) => {
                 crate::report::warn(format_args!(
@@ -202,7 +207,7 @@ fn record(verdict: Verdict, cause: Option<String>, seen: &mut Seen) -> (bool, Op
             tally::count(Count::Suppressed);
             (false, variable)
         }
-        Verdict::Harmless => (false, None),
+        Verdict::Harmless | Verdict::NoResult(_) => (false, None),
     }
 }
 

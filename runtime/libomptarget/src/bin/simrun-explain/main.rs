@@ -35,12 +35,11 @@ fn main() -> ExitCode {
 
 fn judge(Request { raw, shown, has_known_cause, suppressions }: Request) -> Verdict {
     let mut symbols = symbols::Symbols::default();
-    let raw = if raw.implicit_scalars.is_empty() {
-        Some(raw)
-    } else {
-        scalar::confirm(raw, &mut symbols)
+    let is_suspicion = !raw.implicit_scalars.is_empty();
+    let raw = match if is_suspicion { scalar::confirm(raw, &mut symbols) } else { Ok(raw) } {
+        Ok(raw) => raw,
+        Err(lines) => return Verdict::NoResult(lines),
     };
-    let Some(raw) = raw else { return Verdict::Harmless };
     if harmless::is_harmless_load(&raw, &mut symbols) || race::may_be_atomic_read(&raw) {
         return Verdict::Harmless;
     }

@@ -5,6 +5,7 @@
 //! runtime knows which scalars a construct has passed in that way, and the source must show the rest. Any
 //! source that leaves room for doubt gives no finding.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
@@ -30,20 +31,41 @@ fn is_among(words: &str, word: &str) -> bool {
     words.split(' ').any(|it| it.eq_ignore_ascii_case(word))
 }
 
-/// The finding that a suspicion turns out to be, if any.
-pub fn confirm(raw: RawFinding, symbols: &mut Symbols) -> Option<RawFinding> {
-    // This runs for most regions of a correct program, and reading debug information takes long.
-    let construct = raw.construct.clone()?;
-    let SourcePlace { file, line } = match Path::new(&construct.file).exists() {
+/// The finding that a suspicion turns out to be. If there is none, the error has the lines of all the
+/// file's target regions that leave no result in any scalar.
+pub fn confirm(raw: RawFinding, symbols: &mut Symbols) -> Result<RawFinding, Vec<u32>> {
+    // This runs for correct programs too, and reading debug information takes long.
+    let construct = raw.construct.clone().unwrap_or_default();
+    let place = match Path::new(&construct.file).exists() {
         true => construct,
         false => locate(&construct, symbols.stack(&raw.callers).iter()),
     };
-    let source = Source::read(&file)?;
+    let source = Source::read(&place.file).ok_or(Vec::new())?;
+    finding(&raw, place, &source).ok_or_else(|| lines_without_results(&source))
+}
+
+fn lines_without_results(source: &Source) -> Vec<u32> {
+    let has_no_result = |start: &usize| {
+        let region = *start..source.end_of(*start);
+        let names = region.clone().map(|at| source.text(at)).filter(|it| is_name(it));
+        let scalar = |name| Scalar { source, name, declaration: None, region: region.clone() };
+        !BTreeSet::from_iter(names).into_iter().any(|name| scalar(name).holds_result())
+    };
+    let is_region = |at: &usize| {
+        source.tokens[*at].has(&["target"])
+            && !source.tokens[*at].has(&["declare", "data", "update", "end"])
+    };
+    let regions = (0..source.tokens.len()).filter(is_region).filter(has_no_result);
+    regions.flat_map(|at| source.tokens[at].lines.clone()).collect()
+}
+
+fn finding(raw: &RawFinding, place: SourcePlace, source: &Source) -> Option<RawFinding> {
+    let SourcePlace { file, line } = place;
     let region = source.target_region(line)?;
     let (scalar, read) =
         raw.implicit_scalars.iter().find_map(|ImplicitScalar { name, declared_at }| {
             let declaration = source.on_line((*declared_at)?).find(|at| source.text(*at) == name);
-            let scalar = Scalar { source: &source, name, declaration, region: region.clone() };
+            let scalar = Scalar { source, name, declaration, region: region.clone() };
             let read = scalar.holds_result().then(|| scalar.next_read())??;
             Some((scalar, &source.tokens[read]))
         })?;
@@ -283,6 +305,13 @@ mod tests {
         {
             assert!(!is_found("", kernel, "return x;"), "{kernel}");
         }
+    }
+
+    #[test]
+    fn only_regions_that_may_hold_a_result_are_left_to_ask_about() {
+        let regions = ["a[0] = x;", "x += 1;", "{ int t = x; a[t] = 0; }", "y = x;"];
+        let text = regions.map(|body| format!("#pragma omp target\n{body}\n")).concat();
+        assert_eq!(lines_without_results(&Source::new(&text, false)), [1, 5]);
     }
 
     #[test]
