@@ -36,7 +36,8 @@ const SLICES_BEFORE_PROBING: u32 = 64;
 const TIME_BEFORE_PROBING: Duration = Duration::from_millis(50);
 /// How long a core whose blocks are stuck rests before it looks again.
 const REST: Duration = Duration::from_millis(1);
-/// The most blocks in a row that a core takes at once. Their data lies side by side.
+/// The most blocks in a row that a core takes at once. Their data lies side by side. With one at a time,
+/// `triad` of `bench/kernels.c` takes 30% longer.
 const NEIGHBOURS: u64 = 16;
 /// How many blocks a seeded run interleaves when none of them is waiting.
 const INTERLEAVED_BLOCKS: usize = 8;

@@ -29,8 +29,6 @@ const GAP: Range<usize> = 64 << 10..64 << 20;
 const REMEMBERED_FREES: usize = 4096;
 /// An allocation from this size on has pages of its own, and is poisoned only as it is used.
 const LARGE: usize = 128 << 10;
-/// An allocation up to this size gets huge pages. A larger one may be there to be used only in a few places.
-const DENSE: usize = 1 << 30;
 /// How much of a large allocation is poisoned at a time.
 const POISONED_AT_ONCE: usize = 16 << 10;
 /// The alignment of device allocations on NVIDIA's GPUs.
@@ -324,9 +322,6 @@ impl Memory {
             (words.as_ptr().expose_provenance(), Storage::Small(words), size)
         } else {
             let pages = Mapping::private(0, whole.max(1), Access::Full)?;
-            if size <= DENSE {
-                pages.prefer_huge_pages(pages.range());
-            }
             (pages.start(), Storage::Pages(pages), if is_poisoned { 0 } else { size })
         };
         let mut state = write(&self.state);

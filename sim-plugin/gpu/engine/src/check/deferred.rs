@@ -5,8 +5,8 @@
 //! into the shadow, and from then on that allocation's reads go there at once. So does the first read that
 //! does not suit a log, or that finds the logs too large.
 //!
-//! This exists for speed. Without it, the checks make `stencil` and `gather` of `bench/kernels.c` over twice
-//! as slow.
+//! This exists for speed. Without it, `stencil` and `gather` of `bench/kernels.c` take 2.6 and 3 times as
+//! long with the checks.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
