@@ -8,6 +8,7 @@
 //! and so does a timer once the stream has been left alone for [`UNATTENDED_FOR`].
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -132,7 +133,7 @@ impl Streams {
             return;
         };
         stream.has_thread = true;
-        start_thread(move |driver| {
+        start_thread(c"simrun-stream", move |driver| {
             loop {
                 let end = driver.streams.end_of(handle);
                 if driver.streams.is_reached(end) || driver.advance(end, false).is_err() {
@@ -145,8 +146,8 @@ impl Streams {
 }
 
 /// These threads end when they have nothing to do, so they never keep a program alive.
-fn start_thread(job: impl FnOnce(&mut Driver) + Send + 'static) {
-    spawn(c"simrun-stream", || guarded(|| job(&mut Driver::lock()))).unwrap_or_else(|cause| {
+fn start_thread(name: &'static CStr, job: impl FnOnce(&mut Driver) + Send + 'static) {
+    spawn(name, || guarded(|| job(&mut Driver::lock()))).unwrap_or_else(|cause| {
         stop_untested(format_args!("the virtual GPU cannot start a thread: {cause}"))
     });
 }
@@ -248,7 +249,7 @@ impl State {
         }
         streams.downloads.extend(download.map(|range| (range, point)));
         if !self.probe.is_on && !std::mem::replace(&mut streams.has_timer, true) {
-            start_thread(run_timer);
+            start_thread(simrun_gpu_engine::TIMER_THREAD, run_timer);
         }
         Ok(point)
     }

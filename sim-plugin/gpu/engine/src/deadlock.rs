@@ -6,6 +6,7 @@
 //! long computation never repeats its state, and a host that sleeps, computes or reads may yet act.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,14 @@ use simrun_sys::process::{Activity, thread_activities};
 
 /// How long all must stay stuck. A driver may have work queued that it starts a little later.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
+
+/// The name for a driver's thread that does nothing but wake often, and start other threads for queued work.
+/// If it counted as able to act whenever it is seen awake, a busy machine would never settle.
+pub const TIMER_THREAD: &CStr = c"simrun-timer";
+
+fn is_timer(name: &str) -> bool {
+    name.trim_end().as_bytes() == TIMER_THREAD.to_bytes()
+}
 
 /// The host threads that are running kernels, on all the GPUs of one address space.
 #[derive(Default)]
@@ -74,16 +83,18 @@ impl Entry<'_> {
         }
         // Simrun's own threads wake now and then, but only act on behalf of the program's.
         let may_act = |(thread, name, activity): &(i32, String, Activity)| match activity {
-            _ if state.cores.contains_key(thread) => false,
+            _ if state.cores.contains_key(thread) || is_timer(name) => false,
             Activity::Blocked => false,
             Activity::Sleeping => !name.starts_with("simrun"),
             Activity::Running => true,
         };
-        if thread_activities().is_none_or(|threads| threads.iter().any(may_act)) {
+        let Some(threads) = thread_activities().filter(|it| !it.iter().any(may_act)) else {
             state.begin_era();
             return false;
-        }
-        state.stuck_since.get_or_insert_with(Instant::now).elapsed() > SETTLING_TIME
+        };
+        // A timer that is kept waiting for a processor may have work to start, but has changed nothing.
+        let is_late = threads.iter().any(|it| is_timer(&it.1) && it.2 == Activity::Running);
+        state.stuck_since.get_or_insert_with(Instant::now).elapsed() > SETTLING_TIME && !is_late
     }
 }
 

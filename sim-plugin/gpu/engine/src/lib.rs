@@ -23,6 +23,7 @@ mod program;
 mod warp;
 
 pub use check::{GlobalAccess, Observer, Party, Race, Violation};
+pub use deadlock::TIMER_THREAD;
 pub use fault::{AccessKind, Cause, Deadlock, Fault, SourceFrame, ThreadId};
 pub use grid::{Gpu, Launch, Outcome, Print, Settings};
 pub use memory::{Extent, Memory, Place, Usage, View};
