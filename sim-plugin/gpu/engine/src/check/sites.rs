@@ -296,7 +296,7 @@ impl<'m> Analysis<'m> {
             name_of(self.module, it) == "ld"
                 && it.location.is_some()
                 && it.location == load.location
-                && distance(&it.operands[1]) > Some(0)
+                && it.operands.get(1).and_then(distance) > Some(0)
         };
         let mut nearby = self.function.instructions[(index as usize).saturating_sub(NEARBY)..]
             .iter()
