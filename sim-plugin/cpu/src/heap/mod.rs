@@ -102,11 +102,18 @@ impl Heap {
                 ..Error::new(ErrorKind::OutOfMemory, cause + remark)
             });
         }
+        // Another thread may check all live blocks as soon as the lock is free, so the canaries come first.
+        // SAFETY: nobody else has the block yet.
+        let add_canaries = |block: &Block| unsafe { block.poison(&self.space, true) };
         let small = self.small.allocate(&self.space, &mut state.free_lists, request);
+        small.iter().for_each(add_canaries);
         state.in_use += size;
         drop(state);
         let large = || {
-            let placed = lock(&self.large).allocate(&self.space, request);
+            let mut large = lock(&self.large);
+            let placed = large.allocate(&self.space, request);
+            placed.iter().flatten().for_each(add_canaries);
+            drop(large);
             placed
                 .and_then(|block| block.ok_or_else(no_addresses))
                 .inspect_err(|_| lock(&self.state).in_use -= size)
