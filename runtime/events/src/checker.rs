@@ -28,6 +28,28 @@ pub struct Checker {
     pub shadow_memory: extern "C" fn() -> c_int,
     /// In a device process: opens that memory by its path. Returns 0 or an `errno`.
     pub attach: unsafe extern "C" fn(path: *const c_char, device: u32) -> c_int,
+    /// Wherever kernels run: fills in the code of a check. Returns whether it could.
+    pub inline_check: extern "C" fn(&mut InlineCheck) -> bool,
+}
+
+/// Machine code that a kernel can jump to instead of calling the hook for a load or a store.
+///
+/// It takes the address in `rdi`, may change the registers that a call may, and jumps back.
+#[repr(C)]
+pub struct InlineCheck {
+    /// The bytes of the access, or zero if their number is in `rsi`.
+    pub len: usize,
+    /// Whether it is a store.
+    pub is_write: bool,
+    /// The distance from the start of the code to the instruction after the call.
+    pub back: i32,
+    /// The code, which is valid only in the process that has asked for it.
+    pub code: [u8; Self::CODE_BYTES],
+}
+
+impl InlineCheck {
+    /// The room for the code.
+    pub const CODE_BYTES: usize = 128;
 }
 
 /// What the checker needs of the runtime.

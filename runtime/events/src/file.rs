@@ -22,7 +22,7 @@ use crate::Event;
 use crate::tally::{self, Count};
 
 /// The version of [`Event`]'s encoding, which starts a file's first frame. Raise it with any change.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The extension of the files.
 const EXTENSION: &str = "events";

@@ -29,12 +29,16 @@ impl Object {
 
     /// The addresses of the loaded segment that holds an address.
     pub fn segment_at(&self, address: usize) -> Option<Range<usize>> {
+        self.loaded_segments().find(|segment| segment.contains(&address))
+    }
+
+    /// The addresses of all its loaded segments, in ascending order.
+    pub fn loaded_segments(&self) -> impl Iterator<Item = Range<usize>> {
         let loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
-        let addresses = |segment: &libc::Elf64_Phdr| {
+        loaded.map(|segment| {
             let start = self.base.wrapping_add(segment.p_vaddr as usize);
             start..start + segment.p_memsz as usize
-        };
-        loaded.map(addresses).find(|segment| segment.contains(&address))
+        })
     }
 
     /// The last part of its name.

@@ -17,7 +17,7 @@ use simrun_check_engine::{
     Access, CallPath, DeviceChecker, Engine, FindingKey, Platform, Program, SharedMemory, SpaceId,
     Storage, SyncEvent, Thread,
 };
-use simrun_events::checker::{self, Checker, Runtime};
+use simrun_events::checker::{self, Checker, InlineCheck, Runtime};
 use simrun_events::findings::{Frame, POISON, RawFinding, Stack, UNTESTED_STATUS};
 use simrun_events::{DeviceEvent, Event, Work, tally};
 use simrun_plugin_api::{DeviceAddr, Urgency};
@@ -25,8 +25,13 @@ use simrun_sys::thread::Key;
 use simrun_sys::{Mapping, PAGE, libomp, limits, lock, memory_file};
 
 #[unsafe(export_name = "simrun_checker")]
-static CHECKER: Checker =
-    Checker { version: simrun_events::VERSION, event: receive, shadow_memory: create, attach };
+static CHECKER: Checker = Checker {
+    version: simrun_events::VERSION,
+    event: receive,
+    shadow_memory: create,
+    attach,
+    inline_check,
+};
 
 pub static ENGINE: Engine<Process> = Engine::new(Process);
 /// The runtime, from its first event on.
@@ -323,6 +328,14 @@ unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
         }
         Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
     }
+}
+
+extern "C" fn inline_check(check: &mut InlineCheck) -> bool {
+    // Where kernels run in the program, an image is loaded before its device has any memory.
+    shared_file();
+    let fallback = (crate::instrumentation::device::after_inline_check as *const ()).addr();
+    let code = device().and_then(|checker| checker.machine_code(check, fallback));
+    code.map(|code| check.code[..code.len()].copy_from_slice(&code)).is_some()
 }
 
 /// A forked child gets devices of its own, so it starts with no record of any. If another thread held

@@ -320,3 +320,19 @@ fn a_lock_whose_release_is_never_reported_does_not_stop_the_program() {
         }";
     Sandbox::with_app(source, "--check").run("timeout 120 ./app").success();
 }
+
+/// The inline checks lie in a second segment of code. Without them a run would be right, but slow.
+#[test]
+fn a_checked_image_gets_inline_checks_whichever_linker_and_vectors_it_has() {
+    let source = r#"#include <stdlib.h>
+        int main(int argc, char **argv) {
+          double a[64] = {0};
+        #pragma omp target parallel for simd map(a)
+          for (int i = 0; i < 64; i++) a[i] = a[i] > argc ? 1 : a[i] + 2;
+          return system("grep -c 'r-xp.*simrun-image' /proc/$PPID/maps");
+        }"#;
+    for flags in ["-O0", "-O2 -march=native", "-O2 -fuse-ld=lld -fcf-protection"] {
+        let sandbox = Sandbox::with_app(source, &format!("--check {flags}"));
+        assert_eq!(sandbox.run("simrun exec --isolation none ./app").success(), "2\n", "{flags}");
+    }
+}

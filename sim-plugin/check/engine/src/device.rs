@@ -4,11 +4,13 @@
 //! accesses in the [`SharedMemory`], and the program collects them when the kernel has ended.
 
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
+use simrun_events::checker::InlineCheck;
 use simrun_events::findings::{Frame, Kind, Stack};
 use simrun_sys::{PAGE, lock, unpoisoned};
 
@@ -18,6 +20,7 @@ use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, LIVE, UNDEFINED, WRIT
 use crate::shadow::{
     AddressSpace, Nearby, Piece, ShadowMemory, SpaceId, Storage, WORD, authors_at,
 };
+use crate::summary::{self, Line, Places};
 
 /// What kernels leave for the program. Zeros are an empty log.
 #[repr(C)]
@@ -94,7 +97,7 @@ impl SharedMemory {
     }
 
     /// The states of one address space.
-    pub fn space(&self, id: SpaceId) -> AddressSpace {
+    pub(crate) fn space(&self, id: SpaceId) -> AddressSpace {
         self.0.space(id)
     }
 
@@ -139,33 +142,50 @@ impl<P: Platform> DeviceChecker<P> {
         unsafe { log_before(&self.space.memory) }
     }
 
-    /// Checks an access whose length is `N`, at most 64. This is the fast path: it handles a correct access
-    /// with one load of its states, and leaves all else to [`Self::access`].
+    /// The machine code that passes an access by its summary, and otherwise jumps to `fallback` with the
+    /// address, the caller, the length and whether it is a store. There is none if the storage is full.
+    pub fn machine_code(&self, check: &InlineCheck, fallback: usize) -> Option<Vec<u8>> {
+        let is_recording = offset_of!(KernelLog, is_recording) as i32 - LOG_BYTES as i32;
+        let (table, start) = (self.space.make_table().ok()?, self.space.memory.start());
+        Some(summary::machine_code(&Places { table, start, is_recording }, check, fallback))
+    }
+
+    /// Checks an access whose length is `N`, at most 64. It handles a correct access with one load of its
+    /// summary or its states, and leaves all else to [`Self::access`].
     #[inline(always)]
     pub fn access_of<const N: usize>(&self, access: Access) {
         let Access { address, is_write, is_atomic, caller, .. } = access;
         let slow_path = || self.slow_path(address, caller, N, is_write, is_atomic);
         let Some(found) = self.space.state_if_table_is_known(address) else { return slow_path() };
         let Some((state, is_heap)) = found else { return };
+        const { assert!(N <= summary::OVERLAP) };
+        // SAFETY: that is the address's state.
+        let (line, flag) = (unsafe { Line::at(state, address) }, summary::flag_for(is_write));
         let (state, log) = (state.cast::<[u8; N]>(), self.log());
+        let is_recorded = !is_atomic && log.is_recording.load(Relaxed);
+        if line.has(flag) && !is_recorded {
+            return;
+        }
         // SAFETY: a granule's states are followed by a page of zeros.
         let states = unsafe { state.read() };
         let watched = if is_write { LIVE } else { LIVE | UNDEFINED | HOST_NEWER };
-        if all_are(&states, watched, LIVE) {
-            if is_write && !all_are(&states, u8::MAX, WRITTEN) {
-                // SAFETY: all these states are live, so they lie in the granule.
-                unsafe {
-                    state.write([WRITTEN; N]);
-                    // Leaving out the last word of an unaligned access makes the length a constant.
-                    let authors = authors_at(state.cast(), address, N);
-                    authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
-                }
+        let is_live = all_are(&states, watched, LIVE);
+        if !is_live && (is_heap || !all_are(&states, u8::MAX, 0)) {
+            return slow_path();
+        }
+        if is_live && is_write && !all_are(&states, u8::MAX, WRITTEN) {
+            // SAFETY: all these states are live, so they lie in the granule.
+            unsafe {
+                state.write([WRITTEN; N]);
+                // Leaving out the last word of an unaligned access makes the length a constant.
+                let authors = authors_at(state.cast(), address, N);
+                authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
             }
-            if !is_atomic && log.is_recording.load(Relaxed) {
-                self.record(address, caller, N, is_write);
-            }
-        } else if is_heap || !all_are(&states, u8::MAX, 0) {
-            slow_path();
+        } else if !is_recorded {
+            return line.summarise(flag, log.launches.load(Relaxed), is_heap);
+        }
+        if is_live && is_recorded {
+            self.record(address, caller, N, is_write);
         }
     }
 
@@ -202,7 +222,10 @@ impl<P: Platform> DeviceChecker<P> {
     /// A load is a mistake only if all its bytes are undefined. Some may be padding, as when the
     /// compiler moves a small struct as one integer.
     fn is_undefined_read(&self, access: Access) -> bool {
-        let is_undefined = |piece: Piece<'_>| state::all(piece.states, UNDEFINED);
+        let is_undefined = |piece: Piece<'_>| {
+            !piece.is_summarised_as(summary::flag_for(false))
+                && state::all(piece.states(), UNDEFINED)
+        };
         !access.is_write && access.len > 0 && self.space.pieces(access.bytes()).all(is_undefined)
     }
 
@@ -224,10 +247,15 @@ impl<P: Platform> DeviceChecker<P> {
     /// Reports an access that is stale, or out of bounds if it `checks_bounds`, and notes a write.
     /// Returns whether all its bytes are live.
     fn inspect(&self, access: Access, checks_bounds: bool) -> bool {
-        let mut live = 0;
-        for Piece { address, states, authors, is_heap } in self.space.pieces(access.bytes()) {
+        let (mut live, flag, log) = (0, summary::flag_for(access.is_write), self.log());
+        for mut piece in self.space.pieces(access.bytes()) {
+            let (address, states) = (piece.address, piece.states());
+            if piece.is_heap && piece.is_summarised_as(flag) {
+                live += states.len();
+                continue;
+            }
             // Outside the heaps, only `declare target` variables have states.
-            if !is_heap && states[0] & LIVE == 0 {
+            if !piece.is_heap && states[0] & LIVE == 0 {
                 continue;
             }
             // The tests of all states at once compile to vector instructions, and the searches do not.
@@ -237,25 +265,27 @@ impl<P: Platform> DeviceChecker<P> {
             if is_cut_short && checks_bounds {
                 self.report_if(Kind::OutOfBounds, access, address + inside, || true);
             }
-            let states = &mut states[..inside];
+            let states = &states[..inside];
             live += inside;
-            if access.is_write {
-                if !state::all(states, DEVICE_NEWER) || state::any(states, !WRITTEN) {
-                    states.fill(WRITTEN);
-                    authors.fill(self.log().author.load(Relaxed));
-                }
-            } else if state::any(states, HOST_NEWER)
+            if access.is_write
+                && (!state::all(states, DEVICE_NEWER) || state::any(states, !WRITTEN))
+            {
+                piece.note_kernel_write(inside, log.author.load(Relaxed));
+            } else if !access.is_write
+                && state::any(states, HOST_NEWER)
                 && let Some(stale) =
                     states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
             {
                 self.report_if(Kind::StaleRead, access, address + stale, || true);
+            } else {
+                piece.summarise(flag, log.launches.load(Relaxed));
             }
             if is_cut_short {
                 break;
             }
         }
         let is_live = live == access.len;
-        if is_live && live > 0 && !access.is_atomic && self.log().is_recording.load(Relaxed) {
+        if is_live && live > 0 && !access.is_atomic && log.is_recording.load(Relaxed) {
             self.record(access.address, access.caller, access.len, access.is_write);
         }
         is_live
@@ -263,8 +293,8 @@ impl<P: Platform> DeviceChecker<P> {
 
     fn is_still_poison(&self, access: Access) -> bool {
         self.space.pieces(access.neighbourhood(0..usize::MAX)).all(|piece| {
-            let bytes = self.platform.bytes(piece.address..piece.address + piece.states.len());
-            state::is_still_poison(bytes, piece.states, UNDEFINED)
+            let bytes = self.platform.bytes(piece.address..piece.address + piece.states().len());
+            state::is_still_poison(bytes, piece.states(), UNDEFINED)
         })
     }
 
@@ -291,7 +321,11 @@ impl<P: Platform> DeviceChecker<P> {
             self.space.pieces(address..address + 1).next().map_or(0, |it| it.authors[0]).into();
         let mut defined_nearby = Nearby::default();
         for piece in self.space.pieces(Nearby::around(access.address)) {
-            defined_nearby.add(piece.address.wrapping_sub(access.address), piece.states, UNDEFINED);
+            defined_nearby.add(
+                piece.address.wrapping_sub(access.address),
+                piece.states(),
+                UNDEFINED,
+            );
         }
         *details = Details {
             kind: kind as usize,
@@ -360,8 +394,8 @@ pub fn undefined_offsets(
     view: usize,
 ) -> Vec<Range<usize>> {
     let mut offsets = Vec::new();
-    for Piece { address, states, .. } in space.pieces(bytes.clone()) {
-        state::find_ranges(states, UNDEFINED, address - bytes.start, &mut offsets);
+    for piece in space.pieces(bytes.clone()) {
+        state::find_ranges(piece.states(), UNDEFINED, piece.address - bytes.start, &mut offsets);
     }
     offsets.retain(|it| platform.is_poison(view + it.start..view + it.end));
     offsets

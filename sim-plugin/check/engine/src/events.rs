@@ -395,8 +395,10 @@ impl<P: Program> Engine<P> {
         match to {
             End::Device(device, address) => {
                 let Some(space) = lock(&self.memory).space(device) else { return };
-                for piece in space.pieces(address..address + len).filter(|_| own.is_none()) {
-                    piece.states.iter_mut().filter(|it| **it != 0).for_each(|it| *it = WRITTEN);
+                for mut piece in space.pieces(address..address + len).filter(|_| own.is_none()) {
+                    piece.change(|states| {
+                        states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { WRITTEN });
+                    });
                     piece.authors.fill(0);
                 }
                 space.mark_undefined(address, &undefined);

@@ -10,6 +10,7 @@
 
 mod allocations;
 mod authors;
+mod checksums;
 mod clauses;
 mod clock;
 mod construct;
@@ -25,6 +26,7 @@ mod order;
 mod platform;
 mod runs;
 mod shadow;
+mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -33,4 +35,4 @@ pub use device::{DeviceChecker, SharedMemory};
 pub use engine::{Engine, Program, Thread};
 pub use order::{Dependence, Id, SyncEvent, TaskStatus};
 pub use platform::{Access, CallPath, FindingKey, Platform};
-pub use shadow::{AddressSpace, OwnedStorage, Piece, ShadowMemory, SpaceId, Storage, state};
+pub use shadow::{OwnedStorage, SpaceId, Storage};

@@ -9,15 +9,16 @@
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 
 use simrun_events::findings::Variable;
 
 use crate::authors::HostAuthors;
+use crate::checksums::Checksums;
 use crate::clauses::Clauses;
 use crate::platform::Platform;
 use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
-use crate::shadow::{AddressSpace, WORD};
+use crate::shadow::{AddressSpace, Piece, WORD};
 
 /// The unit in which a mapping remembers where the host has written.
 const BLOCK: usize = 16 << 10;
@@ -108,13 +109,21 @@ impl Mapping {
         }
     }
 
-    /// The authors of some host bytes in pieces, unless this is a former mapping.
+    /// The shadow memory of some host bytes in pieces, each with the host address of its first byte,
+    /// unless this is a former mapping.
+    #[inline]
+    fn pieces(&self, bytes: &Range<usize>) -> impl Iterator<Item = (usize, Piece<'_>)> {
+        let Range { start, end } = self.offsets(bytes);
+        self.copy().into_iter().flat_map(move |DeviceCopy { space, address, .. }| {
+            let pieces = space.pieces(address + start..address + end);
+            pieces.map(move |piece| (self.host.start + (piece.address - address), piece))
+        })
+    }
+
+    /// The authors of those pieces.
     #[inline]
     fn authors(&self, bytes: &Range<usize>) -> impl Iterator<Item = &mut [u8]> {
-        let Range { start, end } = self.offsets(bytes);
-        let copy = self.copy().into_iter();
-        copy.flat_map(move |it| it.space.pieces(it.address + start..it.address + end))
-            .map(|it| it.authors)
+        self.pieces(bytes).map(|(_, piece)| piece.authors)
     }
 
     /// The first of some host bytes whose state has a flag.
@@ -141,19 +150,26 @@ impl Mapping {
 
     /// Visits the states of some host bytes in pieces, each with the host address of its first byte.
     #[inline]
-    pub fn visit(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &mut [u8])) {
-        let offsets = self.offsets(bytes);
+    pub fn visit(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &[u8])) {
+        let (start, offsets) = (self.clip(bytes).start, self.offsets(bytes));
+        match &self.states {
+            // SAFETY: see the implementation of `Sync`.
+            States::Former { states, .. } => visit(start, unsafe { &(&*states.get())[offsets] }),
+            States::Mapped(_) => self.pieces(bytes).for_each(|(at, it)| visit(at, it.states())),
+        }
+    }
+
+    /// The same, to change them.
+    #[inline]
+    fn visit_mut(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &mut [u8])) {
+        let (start, offsets) = (self.clip(bytes).start, self.offsets(bytes));
         match &self.states {
             States::Former { states, .. } => {
                 // SAFETY: see the implementation of `Sync`.
-                visit(self.host.start + offsets.start, unsafe {
-                    &mut (&mut *states.get())[offsets]
-                })
+                visit(start, unsafe { &mut (&mut *states.get())[offsets] })
             }
-            States::Mapped(DeviceCopy { space, address, .. }) => {
-                for piece in space.pieces(address + offsets.start..address + offsets.end) {
-                    visit(self.host.start + (piece.address - address), piece.states);
-                }
+            States::Mapped(_) => {
+                self.pieces(bytes).for_each(|(at, mut it)| it.change(|states| visit(at, states)));
             }
         }
     }
@@ -167,7 +183,7 @@ impl Mapping {
 
     #[inline]
     pub fn change(&self, bytes: &Range<usize>, clear: u8, set: u8) {
-        self.visit(bytes, |_, states| {
+        self.visit_mut(bytes, |_, states| {
             // A state of zero belongs to a mapping that another thread has just removed.
             states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { *it & !clear | set });
         });
@@ -251,7 +267,7 @@ impl Mapping {
         flag: u8,
         new: impl Fn(u8, bool) -> u8,
     ) {
-        self.visit(&(start..start + host.len()), |at, states| {
+        self.visit_mut(&(start..start + host.len()), |at, states| {
             let device = self.device_bytes(platform, &(at..at + states.len())).unwrap_or_default();
             for ((state, device), host) in states.iter_mut().zip(device).zip(&host[at - start..]) {
                 if *state & flag != 0 {
@@ -341,64 +357,12 @@ impl Mapping {
     /// one read gives one finding. Returns whether this one still knows of any others.
     pub fn yield_to(&self, newer: &Self) -> bool {
         newer.visit(&self.host, |first, theirs| {
-            self.visit(&(first..first + theirs.len()), |at, own| {
+            self.visit_mut(&(first..first + theirs.len()), |at, own| {
                 for (own, theirs) in own.iter_mut().zip(&theirs[at - first..]) {
                     *own &= if theirs & INVALID_ON_HOST == 0 { !0 } else { !INVALID_ON_HOST };
                 }
             });
         });
         self.has_any(&self.host, INVALID_ON_HOST)
-    }
-}
-
-/// A checksum of each word of a mapping's host bytes, which takes half the memory of a copy. If a stale
-/// word's checksum has changed, uninstrumented code such as MPI has written it, and it is stale no more.
-struct Checksums {
-    words: Box<[AtomicU16]>,
-    len: usize,
-}
-
-impl Checksums {
-    const NOT_TAKEN: u16 = 0;
-
-    fn new(len: usize) -> Self {
-        // SAFETY: zero is a value of an atomic.
-        let words = unsafe { Box::new_zeroed_slice(len.div_ceil(WORD)).assume_init() };
-        Self { words, len }
-    }
-
-    fn of(word: &[u8]) -> u16 {
-        let whole = word.try_into().map(u32::from_le_bytes);
-        let value =
-            whole.unwrap_or_else(|_| word.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)));
-        ((value.wrapping_add(1).wrapping_mul(0x9e37_79b1) >> 16) as u16).max(1)
-    }
-
-    /// Takes the checksums of the bytes at an offset that starts a word.
-    fn take(&self, offset: usize, bytes: &[u8]) {
-        for (slot, word) in self.words[offset / WORD..].iter().zip(bytes.chunks(WORD)) {
-            slot.store(Self::of(word), Relaxed);
-        }
-    }
-
-    /// Drops the checksums of the words that a copy covers only in part. The rest of such a word may
-    /// still be stale, and the copy's change must not be taken for an unseen write.
-    fn forget_edges(&self, offsets: Range<usize>) {
-        for edge in [offsets.start, offsets.end].into_iter().filter(|it| it % WORD != 0) {
-            self.words[edge / WORD].store(Self::NOT_TAKEN, Relaxed);
-        }
-    }
-
-    /// Whether a whole stale word of the bytes at an offset has changed, other than by a known write.
-    fn differ(&self, offset: usize, bytes: &[u8], states: &[u8]) -> bool {
-        let skipped = (offset.next_multiple_of(WORD) - offset).min(bytes.len());
-        let is_last = offset + bytes.len() == self.len;
-        let words = bytes[skipped..].chunks(WORD).zip(states[skipped..].chunks(WORD));
-        self.words[offset.div_ceil(WORD)..].iter().zip(words).any(|(slot, (word, states))| {
-            (word.len() == WORD || is_last)
-                && state::any(states, DEVICE_NEWER)
-                && !state::any(states, HOST_WROTE)
-                && ![Self::NOT_TAKEN, Self::of(word)].contains(&slot.load(Relaxed))
-        })
     }
 }

@@ -3,6 +3,8 @@
 //! Each word of four bytes also has an *author*, a number that stands for whoever has changed it since
 //! the last copy. It means something only while a state says that one side is newer, and zero is nobody.
 //!
+//! Each line of 512 bytes has a [`summary`] of its states, so that most accesses need not read those.
+//!
 //! Device addresses are divided into granules of 32 MiB. Each granule that is in use gets as many
 //! states, which are found through a table for each address space. Tables and states are handed out
 //! from one [`Storage`] as they are needed, so the storage can be as small as the limits on the process
@@ -10,10 +12,12 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 use simrun_sys::{PAGE, lock};
+
+use crate::summary::{self, LINE, Line};
 
 /// What is known of one byte of device memory, and of its counterpart on the host.
 pub mod state {
@@ -37,10 +41,16 @@ pub mod state {
     /// The state after a write on the device.
     pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
 
+    /// The flags that any of the states has.
+    #[inline(always)]
+    pub fn union(states: &[u8]) -> u8 {
+        states.iter().fold(0, |all, state| all | state)
+    }
+
     /// Whether any of the states has any of the flags.
     #[inline]
     pub fn any(states: &[u8], flags: u8) -> bool {
-        states.chunks(PAGE).any(|chunk| chunk.iter().fold(0, |all, state| all | state) & flags != 0)
+        states.chunks(PAGE).any(|chunk| union(chunk) & flags != 0)
     }
 
     /// Whether all of the states have a flag.
@@ -100,21 +110,22 @@ impl Nearby {
     }
 }
 
-const GRANULE: usize = 32 << 20;
+pub const GRANULE: usize = 32 << 20;
 /// The bytes that share an author.
 pub const WORD: usize = 4;
 /// A page of zeros follows each granule's states, so that an access across its end is noticed. The
-/// authors come after that.
+/// authors come after that, and then the summaries.
 const AUTHORS: usize = GRANULE + PAGE;
-const STRIDE: usize = AUTHORS + GRANULE / WORD;
-const TABLE_LEN: usize = (1 << 47) / GRANULE;
+pub const SUMMARIES: usize = AUTHORS + GRANULE / WORD;
+const STRIDE: usize = SUMMARIES + GRANULE / LINE;
+pub const TABLE_LEN: usize = (1 << 47) / GRANULE;
 /// The offset of each granule's states, or zero. A table takes as much room as one granule's states.
 type Table = [AtomicUsize; TABLE_LEN];
 const _: () = assert!(size_of::<Table>() <= STRIDE);
 /// There is one address space for the program, and one for each device number.
 const SPACES: usize = 257;
 /// A bit in a table's entry: the granule holds only allocations, so any other byte is out of bounds.
-const IS_HEAP: usize = 1;
+pub const IS_HEAP: usize = 1;
 
 /// The memory that holds the states.
 ///
@@ -168,7 +179,7 @@ pub struct ShadowMemory {
     /// The address of the header, from which all offsets count.
     start: usize,
     storage: Arc<dyn Storage>,
-    /// Held while room is handed out. Only the program's process does that.
+    /// Held while a process hands out room. Only the program's does that for states.
     growing: Arc<Mutex<()>>,
 }
 
@@ -212,6 +223,21 @@ impl ShadowMemory {
         unsafe { &*(self.start as *const Header) }
     }
 
+    /// Gives a slot of a table the offset of new room plus `flags`, unless it has some. If the storage is
+    /// full, the error is the number of bytes that it holds states for.
+    fn make_room(&self, slot: &AtomicUsize, flags: usize) -> Result<(), usize> {
+        let _growing = lock(&self.growing);
+        if slot.load(Relaxed) == 0 {
+            let used = self.header().granules_used.fetch_add(1, Relaxed);
+            if self.start + Self::bytes_for(used + 1) > self.storage.addresses().end {
+                return Err(used * GRANULE);
+            }
+            // A device's process may have made its own table meanwhile.
+            _ = slot.compare_exchange(0, Self::bytes_for(used) + flags, Release, Relaxed);
+        }
+        Ok(())
+    }
+
     /// The states of one address space.
     pub fn space(&self, id: SpaceId) -> AddressSpace {
         AddressSpace { memory: self.clone(), id, table: AtomicUsize::new(0) }
@@ -236,12 +262,67 @@ impl Clone for AddressSpace {
 pub struct Piece<'a> {
     /// The address of the first byte.
     pub address: usize,
-    /// A state for each byte.
-    pub states: &'a mut [u8],
+    states: &'a mut [u8],
     /// An author for each word that has any of the bytes.
     pub authors: &'a mut [u8],
     /// Whether the bytes lie among allocations, where a byte that is not live is out of bounds.
     pub is_heap: bool,
+}
+
+impl<'a> Piece<'a> {
+    /// A state for each byte.
+    #[inline]
+    pub fn states(&self) -> &[u8] {
+        self.states
+    }
+
+    /// Changes the states in any way.
+    #[inline]
+    pub fn change(&mut self, change: impl FnOnce(&mut [u8])) {
+        change(self.states);
+        let offset = self.address % GRANULE;
+        let lines = summary::lines_describing(offset..offset + self.states.len());
+        self.summaries()[lines].iter().for_each(summary::forget);
+    }
+
+    /// Notes that a kernel has written the first `len` bytes, which must be live. That makes no summary
+    /// wrong.
+    #[inline]
+    pub fn note_kernel_write(&mut self, len: usize, author: u8) {
+        self.states[..len].fill(state::WRITTEN);
+        self.authors.fill(author);
+    }
+
+    /// Whether the summaries show that a kernel's access to all the bytes needs no check.
+    #[inline]
+    pub fn is_summarised_as(&self, flag: u8) -> bool {
+        self.summaries()[self.lines()].iter().all(|it| it.load(Relaxed) & flag != 0)
+    }
+
+    /// Brings those of its summaries up to date that lack a flag, at most once in a launch.
+    #[inline]
+    pub fn summarise(&self, flag: u8, launch: usize) {
+        let granule = self.states.as_ptr().wrapping_sub(self.address % GRANULE);
+        for line in self.lines() {
+            // SAFETY: that is the state of this line's first byte.
+            let line = unsafe { Line::at(granule.add(line * LINE), line * LINE) };
+            line.summarise(flag, launch, self.is_heap);
+        }
+    }
+
+    #[inline]
+    fn lines(&self) -> Range<usize> {
+        let offset = self.address % GRANULE;
+        offset / LINE..(offset + self.states.len()).div_ceil(LINE)
+    }
+
+    /// The summaries of its whole granule.
+    #[inline]
+    fn summaries(&self) -> &'a [AtomicU8; GRANULE / LINE] {
+        let granule = self.states.as_ptr().addr() - self.address % GRANULE;
+        // SAFETY: they lie at this distance from the granule's states, and any value is a summary.
+        unsafe { &*((granule + SUMMARIES) as *const _) }
+    }
 }
 
 /// The authors of `len` bytes at an address, whose first state is at `state`.
@@ -255,6 +336,22 @@ pub unsafe fn authors_at<'a>(state: *mut u8, address: usize, len: usize) -> &'a 
     // SAFETY: a granule's authors lie at this distance from its states, and any value is an author.
     unsafe {
         std::slice::from_raw_parts_mut(state.sub(offset).add(AUTHORS + words.start), words.len())
+    }
+}
+
+impl Line<'_> {
+    /// The line that holds an address, whose state is at `state`.
+    ///
+    /// # Safety
+    /// [`AddressSpace::state`] must have given that.
+    #[inline(always)]
+    pub unsafe fn at(state: *const u8, address: usize) -> Self {
+        let offset = address % GRANULE;
+        // SAFETY: a granule's summaries lie at this distance from its states, which a page of zeros follows.
+        unsafe {
+            let summary = &*state.sub(offset).add(SUMMARIES + offset / LINE).cast();
+            Self { summary, states: &*state.sub(offset % LINE).cast() }
+        }
     }
 }
 
@@ -312,43 +409,41 @@ impl AddressSpace {
         })
     }
 
+    /// The address of its table, which is made if need be. The error is as for [`Self::add`].
+    pub fn make_table(&self) -> Result<usize, usize> {
+        let slot = self.memory.header().tables.get(self.id.0).ok_or(0usize)?;
+        self.memory.make_room(slot, 0)?;
+        Ok(self.memory.start + slot.load(Acquire))
+    }
+
     /// Makes room for a range's states and sets them. If the storage is full, the error is the number
     /// of bytes that it holds states for.
     pub fn add(&self, bytes: Range<usize>, is_heap: bool, state: u8) -> Result<(), usize> {
-        let (memory, growing) = (&self.memory, lock(&self.memory.growing));
-        let take_room = || {
-            let used = memory.header().granules_used.fetch_add(1, Relaxed);
-            let has_room =
-                memory.start + ShadowMemory::bytes_for(used + 1) <= memory.storage.addresses().end;
-            if has_room { Ok(ShadowMemory::bytes_for(used)) } else { Err(used * GRANULE) }
-        };
-        let is_unset = |slot: &&AtomicUsize| slot.load(Relaxed) == 0;
-        if let Some(table) = memory.header().tables.get(self.id.0).filter(is_unset) {
-            table.store(take_room()?, Release);
+        self.make_table()?;
+        let granules = bytes.start / GRANULE..bytes.end.div_ceil(GRANULE);
+        for entry in granules.filter_map(|granule| self.table()?.get(granule)) {
+            self.memory.make_room(entry, if is_heap { IS_HEAP } else { 0 })?;
         }
-        for granule in bytes.start / GRANULE..bytes.end.div_ceil(GRANULE) {
-            if let Some(entry) = self.table().and_then(|it| it.get(granule)).filter(is_unset) {
-                entry.store(take_room()? + usize::from(is_heap), Release);
-            }
-        }
-        drop(growing);
-        self.pieces(bytes).for_each(|piece| piece.states.fill(state));
+        self.pieces(bytes).for_each(|mut piece| piece.change(|states| states.fill(state)));
         Ok(())
     }
 
     /// Sets a range's states to zero, so that its bytes are no longer live.
     pub fn clear(&self, bytes: Range<usize>) {
-        for Piece { states, authors, .. } in self.pieces(bytes) {
-            self.memory.storage.zero(states);
-            self.memory.storage.zero(authors);
+        for mut piece in self.pieces(bytes) {
+            piece.change(|states| self.memory.storage.zero(states));
+            self.memory.storage.zero(piece.authors);
         }
     }
 
     /// Marks the live bytes at some offsets from `start` as undefined.
     pub fn mark_undefined(&self, start: usize, offsets: &[Range<usize>]) {
-        for piece in offsets.iter().flat_map(|it| self.pieces(start + it.start..start + it.end)) {
-            let live = piece.states.iter_mut().filter(|it| **it & state::LIVE != 0);
-            live.for_each(|it| *it |= state::UNDEFINED);
+        for mut piece in offsets.iter().flat_map(|it| self.pieces(start + it.start..start + it.end))
+        {
+            piece.change(|states| {
+                let live = states.iter_mut().filter(|it| **it & state::LIVE != 0);
+                live.for_each(|it| *it |= state::UNDEFINED);
+            });
         }
     }
 }

@@ -197,6 +197,25 @@ impl ParsedImage<'_> {
         Ok(copy)
     }
 
+    /// Adds a segment of code to an inert copy, at a page beyond all others. It takes the place of a header
+    /// that the copy has no use for, and fails if there is none.
+    pub fn add_code(&self, copy: &mut Vec<u8>, address: usize, code: &[u8]) -> Option<()> {
+        let table = self.elf.header.e_phoff as usize;
+        let headers =
+            (0..self.elf.program_headers.len()).map(|it| table + it * SEGMENT_HEADER_BYTES);
+        let is = |at: &usize, kind: u32| copy[*at..].starts_with(&kind.to_le_bytes());
+        let at = headers.rev().take_while(|at| !is(at, PT_LOAD)).find(|at| is(at, PT_NULL))?;
+        let offset = copy.len().next_multiple_of(PAGE);
+        let numbers =
+            [offset, address, address, code.len(), code.len(), PAGE].map(usize::to_le_bytes);
+        let header =
+            [[PT_LOAD, PF_R | PF_X].map(u32::to_le_bytes).concat(), numbers.concat()].concat();
+        copy[at..at + SEGMENT_HEADER_BYTES].copy_from_slice(&header);
+        copy.resize(offset, 0);
+        copy.extend(code);
+        Some(())
+    }
+
     /// The bytes of the file that are mapped at an address.
     fn file_range(&self, address: usize, len: usize) -> Result<Range<usize>, String> {
         let in_file = |segment: &Segment| {

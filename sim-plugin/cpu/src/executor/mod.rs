@@ -7,6 +7,7 @@
 mod builtins;
 pub mod crash;
 mod image;
+mod inlining;
 mod kernel;
 mod libraries;
 mod loader;

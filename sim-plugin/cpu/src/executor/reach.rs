@@ -8,68 +8,76 @@
 
 use std::collections::HashSet;
 
-use yaxpeax_arch::LengthedInstruction;
-use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Opcode, Operand, RegSpec};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
 /// The search gives up after this many instructions, or about half a millisecond.
 const MOST_INSTRUCTIONS: usize = 5000;
 
 /// Whether all that can run from the offset `entry` lies in `code`.
 pub fn stays_within(code: &[u8], entry: usize) -> bool {
-    exits(code, entry).is_some_and(|exits| exits.is_empty())
+    exits(code, entry, |_| false).is_some_and(|exits| exits.is_empty())
 }
 
 /// The ways out of `code` from the offset `entry`, if all are jumps through pointers at fixed places, as
 /// calls of imports are. Each is given as the pointer's offset from the start of `code`, wrapping around.
-/// A function whose address is taken counts as called, since an import may call it back.
-pub(crate) fn exits(code: &[u8], entry: usize) -> Option<Vec<usize>> {
-    let (decoder, mut seen, mut open) = (InstDecoder::default(), HashSet::new(), vec![entry]);
-    let mut exits = Vec::new();
+/// A function whose address is taken counts as called, since an import may call it back. A jump to an
+/// offset that `comes_back` goes on with the next instruction.
+pub(crate) fn exits(
+    code: &[u8],
+    entry: usize,
+    comes_back: impl Fn(usize) -> bool,
+) -> Option<Vec<usize>> {
+    let (mut seen, mut open, mut exits) = (HashSet::new(), vec![entry], Vec::new());
     while let Some(at) = open.pop() {
         if !seen.insert(at) {
             continue;
         }
-        let instruction = decoder
-            .decode_slice(code.get(at..)?)
-            .ok()
-            .filter(|_| seen.len() <= MOST_INSTRUCTIONS)?;
-        let next = at + instruction.len().to_const() as usize;
-        let place = |operand| match instruction.operand(operand) {
-            Operand::Disp { base: RegSpec::RIP, disp } => {
-                Some(next.wrapping_add_signed(disp as isize))
+        let instruction = instruction_at(code, at).filter(|_| seen.len() <= MOST_INSTRUCTIONS)?;
+        let (next, target) =
+            (instruction.next_ip() as usize, instruction.near_branch_target() as usize);
+        match (instruction.flow_control(), instruction.mnemonic()) {
+            (FlowControl::IndirectBranch, _) => exits.push(fixed_place(&instruction)?),
+            (_, Mnemonic::Lea) => open.extend(
+                fixed_place(&instruction).filter(|it| *it < code.len()).into_iter().chain([next]),
+            ),
+            (_, Mnemonic::Ret | Mnemonic::Ud2) => {}
+            // A fence marks a call that is disguised as a return.
+            (_, Mnemonic::Lfence) => return None,
+            (FlowControl::Next, _) | (_, Mnemonic::Syscall) => open.push(next),
+            (FlowControl::UnconditionalBranch, _) if target >= code.len() && comes_back(target) => {
+                open.push(next)
             }
-            _ => None,
-        };
-        match instruction.opcode() {
-            Opcode::JMP if place(0).is_some() => exits.extend(place(0)),
-            Opcode::LEA => {
-                open.extend(place(1).filter(|it| *it < code.len()).into_iter().chain([next]))
+            (FlowControl::UnconditionalBranch, _) => open.push(target),
+            (FlowControl::ConditionalBranch, _) | (FlowControl::Call, Mnemonic::Call) => {
+                open.extend([next, target])
             }
-            _ => open.extend(successors(&instruction, next)?.into_iter().flatten()),
+            // Among these is a debugger's breakpoint, which hides an instruction.
+            _ => return None,
         }
     }
     Some(exits)
 }
 
-/// What can run after an instruction that ends at `next`, if that is known.
-fn successors(instruction: &Instruction, next: usize) -> Option<[Option<usize>; 2]> {
-    use Opcode::*;
-    let target = || match instruction.operand(0) {
-        Operand::ImmediateI8 { imm } => next.checked_add_signed(imm.into()),
-        Operand::ImmediateI32 { imm } => next.checked_add_signed(imm as isize),
+/// The pointer that the code at an offset jumps through, if that is all that it does, as the linker's stub
+/// for an import. It is given as an exit is.
+pub(crate) fn import_at(code: &[u8], at: usize) -> Option<usize> {
+    let instruction = instruction_at(code, at)?;
+    match instruction.mnemonic() {
+        Mnemonic::Jmp => fixed_place(&instruction),
+        Mnemonic::Endbr64 => import_at(code, instruction.next_ip() as usize),
         _ => None,
-    };
-    match instruction.opcode() {
-        RETURN | UD2 => Some([None, None]),
-        JMP => Some([Some(target()?), None]),
-        CALL => Some([Some(next), Some(target()?)]),
-        opcode if opcode.is_jcc() => Some([Some(next), Some(target()?)]),
-        // A debugger's breakpoint hides an instruction, and a fence marks a call disguised as a return.
-        INT | LFENCE => None,
-        CALLF | JMPF | RETF | IRET | IRETD | IRETQ | XBEGIN => None,
-        LOOP | LOOPZ | LOOPNZ | JRCXZ | JECXZ => None,
-        _ => Some([Some(next), None]),
     }
+}
+
+fn instruction_at(code: &[u8], at: usize) -> Option<Instruction> {
+    let instruction =
+        Decoder::with_ip(64, code.get(at..)?, at as u64, DecoderOptions::NONE).decode();
+    (!instruction.is_invalid()).then_some(instruction)
+}
+
+/// The offset of an instruction's operand in memory, if that lies at a fixed distance from it.
+fn fixed_place(instruction: &Instruction) -> Option<usize> {
+    instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address() as usize)
 }
 
 #[cfg(test)]
@@ -102,7 +110,15 @@ mod tests {
     fn a_function_whose_address_is_taken_adds_its_exits() {
         // lea rdi, [the last jump]; jmp [rip + 0x100]; jmp [rip + 0x200]
         let code = b"\x48\x8d\x3d\x06\0\0\0\xff\x25\0\x01\0\0\xff\x25\0\x02\0\0";
-        assert_eq!(exits(code, 0), Some(vec![0x10d, 0x213]));
-        assert_eq!(exits(code, 7), Some(vec![0x10d]));
+        assert_eq!(exits(code, 0, |_| false), Some(vec![0x10d, 0x213]));
+        assert_eq!(exits(code, 7, |_| false), Some(vec![0x10d]));
+    }
+
+    #[test]
+    fn the_code_after_an_inline_check_is_followed() {
+        // jmp 0x1005; jmp [rip + 0x100]
+        let code = b"\xe9\0\x10\0\0\xff\x25\0\x01\0\0";
+        assert_eq!(exits(code, 0, |target| target == 0x1005), Some(vec![0x10b]));
+        assert_eq!(exits(code, 0, |_| false), None);
     }
 }

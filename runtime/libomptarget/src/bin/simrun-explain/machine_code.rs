@@ -7,8 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use yaxpeax_arch::LengthedInstruction;
-use yaxpeax_x86::long_mode::{InstDecoder, Instruction, Operand, RegSpec, register_class};
+use iced_x86::{Decoder, DecoderOptions, Instruction, OpKind, Register};
 
 /// How many bytes of code may lie between the hooks for two pieces of one copy.
 const REACH: usize = 256;
@@ -56,14 +55,16 @@ impl Sum {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
-    Integer(u8),
-    Vector(u8),
+    Register(Register),
     Memory(Sum),
 }
 
-/// The register of a call's first argument, and all those that a call may change.
-const RDI: Place = Place::Integer(7);
-const CALLER_SAVED: [u8; 9] = [0, 1, 2, 6, 7, 8, 9, 10, 11];
+/// The register of a call's first argument, and those that a call leaves as they are.
+const RDI: Place = Place::Register(Register::RDI);
+const CALLEE_SAVED: [Register; 7] = {
+    use Register::*;
+    [RBX, RSP, RBP, R12, R13, R14, R15]
+};
 
 #[derive(Clone, Default)]
 struct Value {
@@ -89,59 +90,46 @@ impl Machine {
         self.values.entry(place.clone()).or_insert(Value { sum, is_loaded: false })
     }
 
-    /// Where an operand is, in an instruction that ends at `next`.
-    fn place(&mut self, operand: &Operand, next: usize) -> Option<Place> {
-        use Operand::*;
-        let (base, index, disp) = match *operand {
-            Register { reg } | RegisterMaskMerge { reg, .. } => return Some(place_of(reg)),
-            Disp { base: RegSpec::RIP, disp } => {
-                return Some(Place::Memory(Sum::constant(next as i64 + i64::from(disp))));
-            }
-            MemDeref { base } => (Some(base), None, 0),
-            Disp { base, disp } => (Some(base), None, disp),
-            MemIndexScale { index, scale } => (None, Some((index, scale)), 0),
-            MemIndexScaleDisp { index, scale, disp } => (None, Some((index, scale)), disp),
-            MemBaseIndexScale { base, index, scale } => (Some(base), Some((index, scale)), 0),
-            MemBaseIndexScaleDisp { base, index, scale, disp } => {
-                (Some(base), Some((index, scale)), disp)
-            }
+    /// Where an operand of an instruction is.
+    fn place(&mut self, instruction: &Instruction, operand: u32) -> Option<Place> {
+        match instruction.op_kind(operand) {
+            OpKind::Register => return Some(place_of(instruction.op_register(operand))),
+            OpKind::Memory => {}
             _ => return None,
-        };
-        let terms = base.map(|base| (base, 1)).into_iter().chain(index);
-        let add = |sum: Sum, (register, scale): (_, u8)| {
+        }
+        // The decoder has added the instruction pointer to the displacement, where that is the base.
+        let base = (instruction.memory_base(), 1);
+        let terms = [base, (instruction.memory_index(), instruction.memory_index_scale())];
+        let terms =
+            terms.into_iter().filter(|(it, _)| ![Register::None, Register::RIP].contains(it));
+        let add = |sum: Sum, (register, scale): (_, u32)| {
             sum.plus(&self.get(&place_of(register)).sum, scale.into())
         };
-        Some(Place::Memory(terms.fold(Sum::constant(disp.into()), add)))
-    }
-
-    fn read(&mut self, operand: &Operand, next: usize) -> Value {
-        let constant = match *operand {
-            Operand::ImmediateI8 { imm } => Some(imm.into()),
-            Operand::ImmediateI32 { imm } => Some(imm.into()),
-            _ => None,
-        };
-        match self.place(operand, next) {
-            Some(place) => self.get(&place).clone(),
-            None => Value {
-                sum: constant.map_or_else(|| self.unknown(), Sum::constant),
-                is_loaded: false,
-            },
-        }
+        Some(Place::Memory(
+            terms.fold(Sum::constant(instruction.memory_displacement64() as i64), add),
+        ))
     }
 
     /// Runs an instruction. Returns whether it has read the loaded value, and the place that it has set.
-    fn run(&mut self, instruction: &Instruction, name: &str, next: usize) -> (bool, Option<Place>) {
+    fn run(&mut self, instruction: &Instruction, name: &str) -> (bool, Option<Place>) {
         if name == "call" {
-            let is_saved = |place: &Place| match place {
-                Place::Integer(number) => !CALLER_SAVED.contains(number),
-                place => matches!(place, Place::Memory(_)),
-            };
-            self.values.retain(|place, _| is_saved(place));
+            self.values.retain(|place, _| match place {
+                Place::Register(register) => CALLEE_SAVED.contains(register),
+                Place::Memory(_) => true,
+            });
             return (false, None);
         }
         let operands: Vec<_> =
-            (0..instruction.operand_count()).map(|it| instruction.operand(it)).collect();
-        let values: Vec<_> = operands.iter().map(|operand| self.read(operand, next)).collect();
+            (0..instruction.op_count()).map(|it| self.place(instruction, it)).collect();
+        let read = |(operand, place): (u32, &Option<Place>)| match (
+            place,
+            instruction.try_immediate(operand),
+        ) {
+            (Some(place), _) => self.get(place).clone(),
+            (None, Ok(constant)) => Value { sum: Sum::constant(constant as i64), is_loaded: false },
+            (None, Err(_)) => Value { sum: self.unknown(), is_loaded: false },
+        };
+        let values: Vec<_> = (0..).zip(&operands).map(read).collect();
         let is_move = name.starts_with("mov")
             || name == "lea"
             || name.starts_with('v') && !name.starts_with("vf");
@@ -158,13 +146,15 @@ impl Machine {
             ("shl", [value, by]) if let Some(by @ 0..32) = by.sum.as_constant() => {
                 Sum::default().plus(&value.sum, 1 << by)
             }
-            ("lea", _) if let Some(Place::Memory(address)) = self.place(&operands[1], next) => {
+            ("lea", _) if let Some(Place::Memory(address)) = operands[1].clone() => {
                 // No memory is read, but the address may be arithmetic on the loaded value.
                 let is_part = |it: &Value| {
                     it.sum.0.keys().any(|key| *key != 0 && address.0.contains_key(key))
                 };
-                let mut registers =
-                    self.values.iter().filter(|it| matches!(it.0, Place::Integer(_)));
+                let mut registers = self
+                    .values
+                    .iter()
+                    .filter(|it| matches!(it.0, Place::Register(it) if it.is_gpr()));
                 is_loaded = registers.any(|(_, it)| it.is_loaded && is_part(it));
                 address
             }
@@ -172,18 +162,14 @@ impl Machine {
         };
         let sets =
             !is_comparison(name) && !name.starts_with('j') && !matches!(name, "push" | "nop");
-        let place = operands.first().filter(|_| sets).and_then(|it| self.place(it, next));
+        let place = operands.into_iter().next().flatten().filter(|_| sets);
         self.values.extend(place.clone().map(|place| (place, Value { sum, is_loaded })));
         (is_loaded, place)
     }
 }
 
-fn place_of(register: RegSpec) -> Place {
-    use register_class::{X, Y, Z};
-    match [X, Y, Z].contains(&register.class()) {
-        true => Place::Vector(register.num()),
-        false => Place::Integer(register.num()),
-    }
+fn place_of(register: Register) -> Place {
+    Place::Register(register.full_register())
 }
 
 fn is_comparison(name: &str) -> bool {
@@ -193,16 +179,15 @@ fn is_comparison(name: &str) -> bool {
 impl Load {
     /// The load that follows the call of a hook, whose last byte is at offset `hook` of a function.
     pub fn follow(code: &[u8], hook: usize) -> Option<Self> {
-        let (decoder, mut machine) = (InstDecoder::default(), Machine::default());
-        let (mut at, mut calls, mut address) = (0, Vec::new(), None);
+        let (mut machine, mut calls, mut address) = (Machine::default(), Vec::new(), None);
         let (mut fate, mut operations) = (Fate::Unknown, BTreeSet::new());
         let (mut has_jumped, mut is_chosen) = (false, false);
-        while at < hook + REACH
-            && let Some(instruction) =
-                code.get(at..).and_then(|rest| decoder.decode_slice(rest).ok())
+        let is_wanted = |it: &Instruction| (it.ip() as usize) < hook + REACH && !it.is_invalid();
+        for instruction in
+            Decoder::new(64, code, DecoderOptions::NONE).into_iter().take_while(is_wanted)
         {
-            at += instruction.len().to_const() as usize;
-            let name = instruction.opcode().to_string();
+            let at = instruction.next_ip() as usize;
+            let name = format!("{:?}", instruction.mnemonic()).to_lowercase();
             if name == "call" && at + REACH > hook {
                 let argument = machine.get(&RDI).sum.clone();
                 if at == hook + 1 {
@@ -212,7 +197,7 @@ impl Load {
                     calls.push((at - 1, argument));
                 }
             }
-            let (is_loaded, place) = machine.run(&instruction, &name, at);
+            let (is_loaded, place) = machine.run(&instruction, &name);
             let Some(address) = address.as_ref().filter(|_| !has_jumped) else { continue };
             has_jumped =
                 name.starts_with('j') || name == "ret" || is_loaded && is_comparison(&name);
@@ -220,7 +205,7 @@ impl Load {
                 continue;
             }
             let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-            if has(&["cmov", "blend", "and"]) {
+            if has(&["cmov", "blend", "and"]) || instruction.op_mask() != Register::None {
                 // The optimiser may have computed a result that this then throws away.
                 (fate, is_chosen) = (Fate::Unknown, true);
             } else if is_comparison(&name)
@@ -267,6 +252,13 @@ mod tests {
         assert_eq!(after_load(&[add, and, or, STORE]).fate, Fate::Used);
         assert_eq!(after_load(&[add]).fate, Fate::Used);
         assert_eq!(after_load(&[add, cmove, add]).fate, Fate::Unknown);
+    }
+
+    #[test]
+    fn the_instructions_of_avx512_hide_no_load() {
+        let kmovd = &[0xc5, 0xfb, 0x92, 0xc8][..];
+        let code = [kmovd, LOAD, &[0x83, 0xc5, 1]].concat();
+        assert_eq!(Load::follow(&code, kmovd.len() + 7).unwrap().fate, Fate::Used);
     }
 
     #[test]

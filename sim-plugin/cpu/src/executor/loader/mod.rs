@@ -18,7 +18,7 @@ use super::libraries::{Library, is_offload_runtime, thread_local_of};
 use super::openmp::{self, OpenMpUse};
 use super::teams;
 use host::HostLibraries;
-use module::{Binding, Module};
+use module::{Binding, MappedImage, Module};
 
 /// A change to the code on a device, in a form that can travel between processes. Modules are numbered by the sender.
 #[derive(Debug, Serialize, Deserialize)]
@@ -137,10 +137,15 @@ impl Loader {
         }
         let (openmp, providers) = binder.finish();
         let numbers = providers.keys().copied().collect();
+        // The checker of a device process has shadow memory only if the program has given it some.
+        let has_shadow = load.shared_data.is_none() || load.shadow_memory_path.is_some();
+        let object =
+            MappedImage::new(&image, loaded_checker(&load.libraries).filter(|_| has_shadow))?;
         // SAFETY: the caller's promise.
         let module = unsafe {
             Module::new(
                 &image,
+                object,
                 &imports,
                 load.shared_data,
                 openmp,

@@ -9,11 +9,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::mm::{self, MprotectFlags, MremapFlags};
+use simrun_events::checker::Checker;
 use simrun_sys::loaded::Handle;
 use simrun_sys::stdio::flush_output;
 
 use super::host::open_bytes;
 use crate::executor::image::{Formula, Operand, ParsedImage, Routines, Symbol, SymbolKind};
+use crate::executor::inlining::inline_checks;
 use crate::executor::openmp::OpenMpUse;
 use crate::executor::{builtins, stack};
 
@@ -49,12 +51,13 @@ impl Drop for Module {
 }
 
 impl Module {
-    /// Maps an image and fills in its relocations.
+    /// Fills in the relocations of an image that has been mapped as `object`.
     ///
     /// # Safety
     /// `shared_data` is as [`MappedImage::share_data`] requires.
     pub unsafe fn new(
         image: &ParsedImage<'_>,
+        object: MappedImage,
         imports: &HashMap<usize, Binding>,
         shared_data: Option<usize>,
         openmp: OpenMpUse,
@@ -64,7 +67,7 @@ impl Module {
         let mut module = Self {
             constructors: image.constructors()?,
             destructors: image.destructors()?,
-            object: MappedImage::new(image)?,
+            object,
             openmp,
             symbols: image.linkable(),
             unresolved: Vec::new(),
@@ -179,8 +182,15 @@ pub struct MappedImage {
 }
 
 impl MappedImage {
-    pub fn new(image: &ParsedImage<'_>) -> Result<Self, String> {
-        let (object, file) = open_bytes(&image.inert_copy()?)?;
+    /// Maps an image, which calls the hooks of `checker` if it has one.
+    pub fn new(image: &ParsedImage<'_>, checker: Option<&Checker>) -> Result<Self, String> {
+        let (mut copy, is_debugged) =
+            (image.inert_copy()?, simrun_sys::process::tracer().is_some());
+        // A debugger cannot step over an inline check, which has no source lines.
+        if let Some(checker) = checker.filter(|_| !is_debugged) {
+            inline_checks(image, &mut copy, checker);
+        }
+        let (object, file) = open_bytes(&copy)?;
         let (mut link_map, mut thread_local_block) = (std::ptr::null::<usize>(), 0usize);
         // SAFETY: each request fills a value of its type, and a link map begins with the base.
         let base = unsafe {
@@ -196,8 +206,7 @@ impl MappedImage {
         let [start, end] =
             [ends.clone().min(), ends.max()].map(|it| base.wrapping_add(it.unwrap_or(0)));
         let is_sanitized = image.needed().iter().any(|name| name.starts_with("libclang_rt."));
-        let _file_for_debugger =
-            (is_sanitized || simrun_sys::process::tracer().is_some()).then_some(file);
+        let _file_for_debugger = (is_sanitized || is_debugged).then_some(file);
         Ok(Self { object, base, span: start..end, thread_local_block, _file_for_debugger })
     }
 

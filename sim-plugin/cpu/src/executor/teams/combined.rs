@@ -82,5 +82,12 @@ fn calls_only_agnostic_routines(function: usize) -> bool {
             && thread_agnostic_routines()
                 .contains(&unsafe { (pointer as *const usize).read_unaligned() })
     };
-    reach::exits(code, function - segment.start).is_some_and(|exits| exits.iter().all(is_agnostic))
+    // The linker puts an image's data last, so code in the last segment is that of `inlining`.
+    let is_inline_check = |offset: usize| {
+        let target = segment.start.wrapping_add(offset);
+        loaded::containing(target)
+            .is_some_and(|it| it.loaded_segments().last() == it.segment_at(target))
+    };
+    let exits = reach::exits(code, function - segment.start, is_inline_check);
+    exits.is_some_and(|exits| exits.iter().all(is_agnostic))
 }

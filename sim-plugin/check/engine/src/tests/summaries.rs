@@ -1,0 +1,102 @@
+//! An inline check passes only what the states allow, however those change, and soon passes all of that.
+
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use simrun_events::checker::InlineCheck;
+use simrun_sys::{Mapping, PAGE};
+
+use super::machine::World;
+use crate::device::Kernels;
+use crate::shadow::GRANULE;
+use crate::shadow::state::{HOST_NEWER, HOST_WROTE, LIVE, UNDEFINED, WRITTEN};
+use crate::summary::{LINE, OVERLAP};
+use crate::*;
+
+const START: usize = 1 << 40;
+const LEN: usize = 4 * LINE;
+
+/// Whether the machine code passes an access, which has its length in a register if it `is_variable`.
+fn passes(checker: &DeviceChecker<&World>, access: Access, is_variable: bool) -> bool {
+    extern "C" fn fallback(address: usize, _: usize, len: usize, is_write: bool) -> usize {
+        address + len + usize::from(is_write)
+    }
+    let Access { address, len, is_write, .. } = access;
+    let back = InlineCheck::CODE_BYTES;
+    let check = InlineCheck {
+        len: if is_variable { 0 } else { len },
+        is_write,
+        back: back as i32,
+        code: [0; _],
+    };
+    let mut code = checker.machine_code(&check, (fallback as *const ()).addr()).unwrap();
+    assert!(code.len() <= back);
+    code.resize(back, 0xcc);
+    code.extend([0x31, 0xc0, 0xc3]); // xor eax, eax; ret
+    let page = Mapping::private(0, PAGE, simrun_sys::Access::Full).unwrap();
+    // SAFETY: the page is this function's own, and both ways out of the code return to the caller.
+    let answer = unsafe {
+        (page.start() as *mut u8).copy_from(code.as_ptr(), code.len());
+        assert_eq!(libc::mprotect(page.start() as _, PAGE, libc::PROT_READ | libc::PROT_EXEC), 0);
+        std::mem::transmute::<usize, extern "C" fn(usize, usize) -> usize>(page.start())(
+            address, len,
+        )
+    };
+    assert!([0, fallback(address, 0, len, is_write)].contains(&answer));
+    answer == 0
+}
+
+/// Offsets at and around the ends of lines.
+fn offset() -> impl Strategy<Value = usize> {
+    (1..4usize, -70..70isize).prop_map(|(line, by)| (line * LINE).wrapping_add_signed(by))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn an_access_passes_only_if_its_states_allow_it(steps in vec(
+        (
+            prop::option::weighted(0.3, (offset(), select(&[1, 8, 600]), select(&[0, LIVE, WRITTEN, WRITTEN, LIVE | UNDEFINED, LIVE | HOST_NEWER, LIVE | HOST_WROTE]))),
+            (offset(), select(&[1, 4, 16, 64, 65]), any::<bool>(), any::<bool>()),
+        ),
+        1..30,
+    )) {
+        let (world, kernels, id) = (World::new(), Kernels::new(), SpaceId::of_device(0));
+        let shared = (&world).shared_memory();
+        let (space, checker) = (shared.space(id), DeviceChecker::new(&shared, id, &world));
+        space.add(START..START + LEN + LINE, true, WRITTEN).unwrap();
+        for (launch, (change, (offset, len, is_write, is_variable))) in steps.into_iter().enumerate() {
+            if let Some((offset, len, state)) = change {
+                space.pieces(START + offset..START + offset + len).for_each(|mut it| it.change(|states| states.fill(state)));
+            }
+            kernels.note_launch(&shared, launch, 1);
+            let access = Access::new(START + offset, len, is_write, 1);
+            let is_fine = |it: &u8| if is_write { *it == WRITTEN } else { it & (LIVE | UNDEFINED | HOST_NEWER) == LIVE };
+            let allow = |bytes| space.pieces(bytes).all(|it| it.states().iter().all(is_fine));
+            let is_passed = || passes(&checker, access, is_variable || len > 16);
+            prop_assert!(allow(access.bytes()) || !is_passed());
+            let line = access.address / LINE * LINE;
+            let is_all_fine = allow(line..line + LINE + OVERLAP) && len <= OVERLAP;
+            if len == 4 { checker.access_of::<4>(access) } else { checker.access(access) }
+            prop_assert!(is_passed() || !is_all_fine);
+            prop_assert!(allow(access.bytes()) || !is_passed());
+        }
+    }
+}
+
+#[test]
+fn memory_without_states_passes_and_recording_lets_nothing_else_pass() {
+    let (world, kernels, id) = (World::new(), Kernels::new(), SpaceId::of_device(0));
+    let shared = (&world).shared_memory();
+    let (checker, access) =
+        (DeviceChecker::new(&shared, id, &world), Access::new(START, 8, false, 1));
+    shared.space(id).add(START..START + LEN, true, LIVE).unwrap();
+    checker.access(access);
+    assert!(passes(&checker, access, false));
+    assert!(kernels.start_recording(&shared, Duration::ZERO));
+    assert!(!passes(&checker, access, false) && !passes(&checker, access, true));
+    assert!(passes(&checker, Access { address: START + GRANULE, ..access }, false));
+}
