@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 /// The number of jobs when the user names none.
 pub fn default_jobs() -> NonZeroUsize {
-    thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+    NonZeroUsize::new(simrun_sys::scheduler::processors()).unwrap_or(NonZeroUsize::MIN)
 }
 
 /// Does `work` on each item, `jobs` at a time, and hands the results to `report` in the items' order.

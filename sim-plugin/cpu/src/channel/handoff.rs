@@ -20,7 +20,7 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use simrun_sys::scheduler::{Migration, processor};
 
 use super::sync::{self, AtomicU32, Ordering};
 
@@ -96,20 +96,16 @@ impl Handoff {
     }
 }
 
-fn processor() -> u32 {
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::sched_getcpu() as u32 }
-}
-
 /// The fewest rounds of spinning: a few microseconds, enough for a short kernel elsewhere.
 const SPINS: u32 = 128;
 /// A server's limit on spinning is always doubled at least this many times. It must outlast
 /// libomp's work between two `nowait` tasks, because a thread that yields among libomp's idle
 /// helper threads waits long for its processor.
 const SERVER_DOUBLINGS: u32 = 2;
-/// Once this many waits in a row have spun without success, only one wait in this many still spins.
+/// Once this many waits in a row have spun without success, only one wait in `RETRY` still spins.
 /// A thread of the kernel, or another device, may need the processor.
 const MISSES: u32 = 8;
+const RETRY: u32 = 128;
 /// Each wait that spinning ends doubles the limit on spinning, up to this many times.
 const MOST_DOUBLINGS: u32 = 4;
 /// How long a waiter yields before it sleeps. This is a little more than a wake-up costs.
@@ -119,11 +115,6 @@ const TIME_SLICE: Duration = Duration::from_millis(1);
 /// After such a yield, this many waits skip yielding and sleep at once, because a thread that is
 /// woken runs ahead of busy ones.
 const PENALTY: u32 = 256;
-/// The waits on the other side's processor before the first move away. Each move doubles it.
-const SHARED_WAITS: u32 = 4;
-const MOST_MOVES: u32 = 12;
-/// This many waits in a row that spinning ended show that the last move was a good one.
-const GOOD_RUN: u32 = 32;
 
 /// A counter that only one thread uses at a time, so that its updates need not be atomic.
 #[derive(Default)]
@@ -137,11 +128,6 @@ impl Counter {
     fn set(&self, value: u32) {
         self.0.store(value, Ordering::Relaxed);
     }
-
-    fn raise_up_to(&self, most: u32) -> u32 {
-        self.set(most.min(self.get() + 1));
-        self.get()
-    }
 }
 
 /// Waits by spinning and then yielding, for as long as that has worked for this waiter's recent
@@ -151,19 +137,17 @@ impl Counter {
 pub struct AdaptiveBackoff {
     waits_without_yielding: Counter,
     doublings: Counter,
-    good_run: Counter,
     misses: Counter,
-    shared_waits: Counter,
-    moves: Counter,
 }
 
 impl AdaptiveBackoff {
     /// Returns when `done`, or when sleeping has become the better way to wait. A server may leave
-    /// a processor that it keeps sharing with its client.
+    /// a processor that it keeps sharing with its client. Without that, the benchmark's `nowait_chain`
+    /// takes 5 times as long (a median of 22.5 µs against 4.1 µs on two cores).
     #[inline]
     pub fn wait_awake(&self, same_processor: bool, is_server: bool, done: impl Fn() -> bool) {
         // Spinning on the same processor would only keep the other side from running.
-        let is_apart = !same_processor || is_server && self.migrate();
+        let is_apart = !same_processor || is_server && Migration::note_sharing();
         if is_apart && self.spin(is_server, &done) || done() {
             return;
         }
@@ -187,43 +171,26 @@ impl AdaptiveBackoff {
     fn spin(&self, is_server: bool, done: impl Fn() -> bool) -> bool {
         let misses = self.misses.get();
         self.misses.set(misses.wrapping_add(1));
-        if misses >= MISSES && !misses.is_multiple_of(MISSES) {
+        if misses >= MISSES && !misses.is_multiple_of(RETRY) {
             return false;
         }
         let least = if is_server { SERVER_DOUBLINGS } else { 0 };
         for _ in 0..SPINS << self.doublings.get().max(least) {
             if done() {
                 self.misses.set(0);
-                self.doublings.raise_up_to(MOST_DOUBLINGS);
-                if self.good_run.raise_up_to(GOOD_RUN) == GOOD_RUN {
-                    self.moves.set(0);
+                self.doublings.set(MOST_DOUBLINGS.min(self.doublings.get() + 1));
+                if is_server {
+                    Migration::note_turn(true);
                 }
                 return true;
             }
             sync::pause();
         }
         self.doublings.set(0);
-        self.good_run.set(0);
-        false
-    }
-
-    /// Moves the calling thread to another processor, if it has shared this one for long enough.
-    ///
-    /// The scheduler leaves two threads together if every processor looks busy, as they do while
-    /// libomp's idle helper threads yield in a loop. Each hand-over then waits for all of those.
-    /// Without this, the benchmark's `nowait_chain` takes 5 times as long (a median of 22.5 µs against
-    /// 4.1 µs on two cores).
-    #[cold]
-    fn migrate(&self) -> bool {
-        if self.shared_waits.raise_up_to(u32::MAX - 1) < SHARED_WAITS << self.moves.get() {
-            return false;
+        if is_server {
+            Migration::note_turn(false);
         }
-        self.shared_waits.set(0);
-        self.moves.raise_up_to(MOST_MOVES);
-        let Ok(allowed) = sched_getaffinity(None) else { return false };
-        let mut others = allowed;
-        others.unset(sched_getcpu());
-        sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed)).is_ok()
+        false
     }
 }
 

@@ -6,6 +6,7 @@ use std::mem::ManuallyDrop;
 use std::sync::MutexGuard;
 
 use simrun_sys::libomp::{Ident, Location, Pointer};
+use simrun_sys::scheduler::{self, Migration};
 
 use super::combined;
 use super::league::Team;
@@ -119,6 +120,8 @@ unsafe extern "C" fn fork_as_on_gpu(
 struct Region<'a> {
     team: Team,
     captures: &'a [u64],
+    /// The processor of its first thread, if there are enough for each of the others to have its own.
+    processor: Option<u32>,
 }
 
 /// Runs a parallel region. `clause` is its `num_threads`, or zero.
@@ -132,7 +135,8 @@ unsafe fn run_region(at: Location, clause: u32, body: usize, captures: &[u64]) {
     if combined::ignores_thread_count(body) {
         threads = threads.min(team.shape.enough_threads());
     }
-    let region = Region { team: inside, captures };
+    let has_room = (threads * team.shape.teams_at_once) as usize <= scheduler::processors();
+    let region = Region { team: inside, captures, processor: has_room.then(scheduler::processor) };
     // With `OMP_DYNAMIC`, libomp would fit the region to the machine's load.
     let is_dynamic = (libomp.is_dynamic)() != 0;
     if is_dynamic {
@@ -155,11 +159,16 @@ unsafe extern "C" fn run_thread(thread: *const c_int, number: *const c_int, regi
     FORMING_TEAM.set(0);
     // SAFETY: libomp passes on the region from `run_region`, with this thread's numbers.
     unsafe {
-        let Region { team, captures } = *region.cast::<Region<'_>>();
+        let Region { team, captures, processor } = *region.cast::<Region<'_>>();
         // libomp ends its workers only in `exit`, which a program whose main thread has called
         // `pthread_exit` would never reach while they are alive.
         if *number != 0 {
             simrun_sys::thread::mark_as_background();
+            // Without this, the benchmark's `short_parallel_kernel` takes over twice as long in one run of three.
+            match processor {
+                Some(first) if first == scheduler::processor() => _ = Migration::note_sharing(),
+                _ => Migration::note_turn(true),
+            }
         }
         team.make_current();
         in_place(
