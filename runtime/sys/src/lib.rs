@@ -29,7 +29,9 @@ use std::io::{Cursor, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
 
-pub use mapping::{Access, FIRST_FREE_DESCRIPTOR, Mapping, PAGE, Protection, memory_file};
+pub use mapping::{
+    Access, FIRST_FREE_DESCRIPTOR, HUGE_PAGE, Mapping, PAGE, Protection, memory_file,
+};
 
 pub use sync::{lock, read, unpoisoned, write};
 

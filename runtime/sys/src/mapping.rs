@@ -12,6 +12,8 @@ use crate::limits;
 
 /// The size of a page on x86-64.
 pub const PAGE: usize = 4096;
+/// The size of a huge one.
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Our files keep clear of the descriptors below this: the standard streams, should one be closed,
 /// and those that a device process finds open when it starts.
@@ -158,10 +160,27 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.0.start as _, self.0.len(), Advice::LinuxDontFork) };
     }
 
-    /// Asks for huge pages in some of it, where the system has them.
+    /// Asks for huge pages in some of it. Under the usual settings, only private memory gets them.
     pub fn prefer_huge_pages(&self, pages: Range<usize>) {
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(pages.start as _, pages.len(), Advice::LinuxHugepage) };
+    }
+
+    /// Gives huge pages to the parts of some readable and writable addresses that they fit, as far as the
+    /// system has them. From Linux 6.1 on, this works for shared memory too.
+    pub fn use_huge_pages(&self, bytes: Range<usize>) {
+        for page in
+            (bytes.start.div_ceil(HUGE_PAGE)..bytes.end / HUGE_PAGE).map(|it| it * HUGE_PAGE)
+        {
+            // SAFETY: neither advice changes any contents. The second needs one small page to start from.
+            let has_failed = unsafe {
+                mm::madvise(page as _, PAGE, Advice::LinuxPopulateWrite).is_err()
+                    || libc::madvise(page as _, HUGE_PAGE, libc::MADV_COLLAPSE) != 0
+            };
+            if has_failed {
+                return;
+            }
+        }
     }
 
     fn own(start: *mut c_void, len: usize) -> Self {

@@ -62,16 +62,15 @@ impl Block {
         [(start.wrapping_sub(before), before), (start.wrapping_add(self.size), after)]
     }
 
-    /// Writes its canaries, and poisons its own bytes too unless `keeps_contents` is set.
+    /// Writes its canaries.
     ///
     /// # Safety
-    /// The block must be one of `space`, and nobody may be using the bytes that are written.
+    /// The block must be one of `space`, and not yet free for reuse.
     #[inline(always)]
-    pub(super) unsafe fn poison(&self, space: &Space, keeps_contents: bool) {
-        let (start, size) = (space.view(self.start), self.size);
-        // SAFETY: the block and its canaries are mapped.
-        unsafe {
-            for (start, len) in self.canaries(space, CANARY_BYTES) {
+    unsafe fn add_canaries(&self, space: &Space) {
+        for (start, len) in self.canaries(space, CANARY_BYTES) {
+            // SAFETY: the canaries are mapped.
+            unsafe {
                 match len {
                     0 => {}
                     // The compiler inlines a write whose length is constant.
@@ -79,13 +78,29 @@ impl Block {
                     _ => start.write_bytes(POISON, len),
                 }
             }
-            match size {
-                _ if keeps_contents => {}
-                _ if size <= 2 * POISONED_END => start.write_bytes(POISON, size),
-                _ => {
-                    start.write_bytes(POISON, POISONED_END);
-                    start.add(size - POISONED_END).write_bytes(POISON, POISONED_END);
-                }
+        }
+    }
+
+    /// The addresses that get poison: all its own, or those at each end.
+    #[inline(always)]
+    pub(super) fn poisoned_parts(&self) -> impl Iterator<Item = Range<usize>> {
+        let (end, is_whole) = (self.start + self.size, self.size <= 2 * POISONED_END);
+        let first = self.start..if is_whole { end } else { self.start + POISONED_END };
+        std::iter::once(first).chain((!is_whole).then(|| end - POISONED_END..end))
+    }
+
+    /// Writes its canaries, and fills those parts with poison if it `needs_poison`.
+    ///
+    /// # Safety
+    /// The block must be one of `space`, and nobody may be using its bytes.
+    #[inline(always)]
+    pub(super) unsafe fn prepare(&self, space: &Space, needs_poison: bool) {
+        // SAFETY: the caller's promise, and the block is mapped.
+        unsafe {
+            self.add_canaries(space);
+            if needs_poison {
+                self.poisoned_parts()
+                    .for_each(|it| space.view(it.start).write_bytes(POISON, it.len()));
             }
         }
     }
@@ -112,7 +127,7 @@ impl Block {
                 return None;
             }
             let is_before = !is_poison(self.canaries(space, reach)[0], reach);
-            self.poison(space, true);
+            self.add_canaries(space);
             Some(Damage { block: *self, is_before })
         }
     }

@@ -3,12 +3,15 @@
 //! Freeing closes the pages but keeps them for reuse, since faulting in new pages costs far more
 //! than copying to them. New blocks get ever higher addresses, so that an address is reused as late
 //! as possible.
+//!
+//! Opening, poisoning and closing a block take a hundred times as long as finding room for it. They are
+//! put off until a kernel or a copy could tell, which may be never.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use simrun_plugin_api::{Allocation, Result};
-use simrun_sys::{Access, PAGE, Protection, limits};
+use simrun_sys::{Access, HUGE_PAGE, PAGE, Protection, limits};
 
 use super::block::Block;
 use super::space::Space;
@@ -23,6 +26,32 @@ const GUARDED_BLOCKS: usize = 8192;
 struct Extent {
     len: usize,
     block: Option<Block>,
+    /// Whether kernels can reach the pages.
+    is_open: bool,
+    /// Whether the pages have never been used.
+    is_new: bool,
+    /// Unless the block is ready for use, whether it is to be poisoned first.
+    needs_poison: Option<bool>,
+}
+
+impl Extent {
+    /// Gives a live block its pages, canaries and poison, unless it has them.
+    fn prepare(&mut self, space: &Space) {
+        let Some((needs_poison, block)) = self.needs_poison.take().zip(self.block) else {
+            return;
+        };
+        if std::mem::take(&mut self.is_new) {
+            // Pages that nothing is about to write must not take memory.
+            match needs_poison {
+                true => block.poisoned_parts().for_each(|part| {
+                    space.use_huge_pages(part.start..part.end.next_multiple_of(PAGE))
+                }),
+                false => space.use_huge_pages(block.floor..block.limit),
+            }
+        }
+        // SAFETY: nobody has used the block yet.
+        unsafe { block.prepare(space, needs_poison) };
+    }
 }
 
 pub struct Large {
@@ -30,6 +59,8 @@ pub struct Large {
     extents: BTreeMap<usize, Extent>,
     /// The pages of freed blocks, the oldest first.
     kept: VecDeque<Range<usize>>,
+    /// The starts of the extents whose blocks have been allocated or freed since they were last settled.
+    unsettled: BTreeSet<usize>,
     /// Where the search for room goes on.
     next: usize,
     /// Where that search wraps around. Under a limit on address space it does so early, since all
@@ -40,21 +71,51 @@ pub struct Large {
 impl Large {
     pub fn new(addresses: Range<usize>) -> Self {
         let wrap_at = addresses.start + limits::share_of_address_space(addresses.len(), (1, 16));
-        let (extents, kept) = Default::default();
-        Self { next: addresses.start, wrap_at, addresses, extents, kept }
+        let (extents, kept, unsettled) = Default::default();
+        Self { next: addresses.start, wrap_at, addresses, extents, kept, unsettled }
     }
 
-    pub fn allocate(&mut self, space: &Space, request: &Allocation) -> Result<Option<Block>> {
+    /// Returns the address of a new block, whose pages nothing has touched so far.
+    pub fn allocate(
+        &mut self,
+        space: &Space,
+        request: &Allocation,
+        is_overwritten: bool,
+    ) -> Option<usize> {
         let len = (request.size + request.align - 1).next_multiple_of(PAGE);
         let new = |this: &mut Self| this.reserve(space, len).map(|start| start..start + len);
-        let Some(pages) = self.take_kept(len).or_else(|| new(self)) else { return Ok(None) };
+        let pages = self.take_kept(len).or_else(|| new(self))?;
+        let (block, extent) = (
+            Block::ending_at(pages.end, pages.clone(), request),
+            self.extents.get_mut(&pages.start)?,
+        );
+        (extent.block, extent.needs_poison) = (Some(block), Some(!is_overwritten));
+        self.unsettled.insert(pages.start);
+        Some(block.start)
+    }
+
+    /// Opens and prepares the blocks that have been allocated, and closes those that have been freed.
+    pub fn settle(&mut self, space: &Space) -> Result<()> {
         let open_guard = if self.extents.len() > GUARDED_BLOCKS { GUARD_BYTES } else { 0 };
-        // SAFETY: the pages and their guard are set aside for this block.
-        unsafe { space.protect(Protection::of(pages.start..pages.end + open_guard, Access::Full)) }
-            .inspect_err(|_| self.evict(space, pages.start))?;
-        let block = Block::ending_at(pages.end, pages.clone(), request);
-        self.extents.insert(pages.start, Extent { len: pages.len(), block: Some(block) });
-        Ok(Some(block))
+        while let Some(&start) = self.unsettled.first() {
+            if let Some(extent) = self.extents.get_mut(&start) {
+                match (extent.block.is_some_and(|it| it.live), extent.is_open) {
+                    // SAFETY: the pages and their guard are set aside for this block.
+                    (true, false) => unsafe {
+                        space.protect(Protection::of(
+                            start..start + extent.len + open_guard,
+                            Access::Full,
+                        ))?
+                    },
+                    (false, true) => close(space, start..start + extent.len),
+                    _ => {}
+                }
+                extent.is_open = extent.block.is_some_and(|it| it.live);
+                extent.prepare(space);
+            }
+            self.unsettled.remove(&start);
+        }
+        Ok(())
     }
 
     /// Takes kept pages of about the right size. It skips those that were freed last, since stale
@@ -68,14 +129,23 @@ impl Large {
     /// Reserves `len` bytes of closed pages that read as zeros, and returns their address.
     pub fn reserve(&mut self, space: &Space, len: usize) -> Option<usize> {
         let is_mapped = |start: &usize| space.map(*start..start + len + GUARD_BYTES).is_ok();
-        let further_on = self.find_room(self.next, len).filter(|start| start + len <= self.wrap_at);
+        // A block lies at the end of its pages, so it has the most huge pages if one ends there.
+        let ending_well = |start: usize| (start + len).next_multiple_of(HUGE_PAGE) - len;
+        let further_on = match len {
+            ..HUGE_PAGE => self.find_room(self.next, len),
+            _ => self.find_room(self.next, len + HUGE_PAGE).map(ending_well),
+        };
+        let further_on = further_on.filter(|start| start + len <= self.wrap_at);
         let start = further_on.filter(is_mapped).or_else(|| {
             for pages in std::mem::take(&mut self.kept) {
                 self.evict(space, pages.start);
             }
             self.find_room(self.addresses.start, len).filter(is_mapped)
         })?;
-        self.extents.insert(start, Extent { len, block: None });
+        self.extents.insert(
+            start,
+            Extent { len, block: None, is_open: false, is_new: true, needs_poison: None },
+        );
         self.next = start + len + GUARD_BYTES;
         Some(start)
     }
@@ -91,21 +161,22 @@ impl Large {
         (self.addresses.end - from >= len + GUARD_BYTES).then_some(from)
     }
 
-    /// Frees the block that starts at `address`, after showing it to `inspect`, and returns its size.
+    /// Frees the block that starts at `address`, and returns its size. If it has canaries, `inspect` sees it first.
     pub fn free(
         &mut self,
         space: &Space,
         address: usize,
         inspect: impl FnOnce(&Block),
     ) -> Option<usize> {
-        let (&start, Extent { len, block }) = self.extents.range_mut(..=address).next_back()?;
+        let (&start, Extent { len, block, needs_poison, .. }) =
+            self.extents.range_mut(..=address).next_back()?;
         let block = block.as_mut().filter(|block| block.live && block.start == address)?;
-        inspect(block);
+        if needs_poison.take().is_none() {
+            inspect(block);
+        }
         block.live = false;
         let (size, pages) = (block.size, start..start + *len);
-        // SAFETY: the block is free. If the pages stay open, a stale pointer merely goes unnoticed.
-        let _ =
-            unsafe { space.protect(Protection::of(start..pages.end + GUARD_BYTES, Access::None)) };
+        self.unsettled.insert(start);
         self.kept.push_back(pages);
         while (self.kept.len() > KEPT.0 || self.kept.iter().map(Range::len).sum::<usize>() > KEPT.1)
             && let Some(oldest) = self.kept.pop_front()
@@ -118,6 +189,10 @@ impl Large {
     /// Forgets the extent that starts here, and returns its pages to the system.
     pub fn evict(&mut self, space: &Space, start: usize) {
         if let Some(extent) = self.extents.remove(&start) {
+            self.unsettled.remove(&start);
+            if extent.is_open {
+                close(space, start..start + extent.len);
+            }
             // SAFETY: the extent held no live block.
             unsafe { space.discard(start..start + extent.len + GUARD_BYTES) };
         }
@@ -128,12 +203,31 @@ impl Large {
         (self.addresses.start..self.next).contains(&address)
     }
 
+    /// The live blocks that have canaries.
     pub fn live_blocks(&self) -> impl Iterator<Item = Block> {
-        self.extents.values().filter_map(|extent| extent.block).filter(|block| block.live)
+        self.extents
+            .values()
+            .filter(|it| it.needs_poison.is_none())
+            .filter_map(|extent| extent.block)
+            .filter(|block| block.live)
     }
 
     pub fn block_at(&self, address: usize) -> Option<Block> {
         let (start, extent) = self.extents.range(..=address).next_back()?;
         extent.block.filter(|_| address - start < extent.len + GUARD_BYTES)
     }
+
+    /// The same for a block whose bytes the program is about to use.
+    pub fn block_for_use(&mut self, space: &Space, address: usize) -> Option<Block> {
+        self.extents.range_mut(..=address).next_back()?.1.prepare(space);
+        self.block_at(address)
+    }
+}
+
+/// Closes the pages of a freed block, and their guard.
+fn close(space: &Space, pages: Range<usize>) {
+    // SAFETY: the block is free. If the pages stay open, a stale pointer merely goes unnoticed.
+    _ = unsafe {
+        space.protect(Protection::of(pages.start..pages.end + GUARD_BYTES, Access::None))
+    };
 }

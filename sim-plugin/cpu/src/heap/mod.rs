@@ -10,7 +10,9 @@ mod small;
 mod space;
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
+use crossbeam::utils::CachePadded;
 use simrun_plugin_api::{Allocation, DeviceAddr, Error, ErrorKind, MemoryKind, Order, Result};
 use simrun_sys::{PAGE, limits, lock};
 
@@ -46,6 +48,10 @@ pub struct Heap {
     state: Mutex<HeapState>,
     small: Small,
     large: Mutex<Large>,
+    /// Whether some large blocks have yet to be [settled](Large::settle).
+    is_unsettled: AtomicBool,
+    /// How many kernels are running.
+    kernels: CachePadded<AtomicUsize>,
 }
 
 #[inline]
@@ -72,7 +78,8 @@ impl Heap {
         space.prefer_huge_pages(large.clone());
         let (small, large) = (Small::new(small), Large::new(large).into());
         let state = HeapState { in_use: 0, free_lists: FreeLists::new(guards) }.into();
-        Self { space, capacity, state, small, large }
+        let (is_unsettled, kernels) = Default::default();
+        Self { space, capacity, state, small, large, is_unsettled, kernels }
     }
 
     #[inline]
@@ -102,26 +109,64 @@ impl Heap {
                 ..Error::new(ErrorKind::OutOfMemory, cause + remark)
             });
         }
-        // Another thread may check all live blocks as soon as the lock is free, so the canaries come first.
-        // SAFETY: nobody else has the block yet.
-        let add_canaries = |block: &Block| unsafe { block.poison(&self.space, true) };
-        let small = self.small.allocate(&self.space, &mut state.free_lists, request);
-        small.iter().for_each(add_canaries);
+        let small = self.allocate_slot(&mut state.free_lists, request, is_overwritten);
         state.in_use += size;
         drop(state);
-        let large = || {
-            let mut large = lock(&self.large);
-            let placed = large.allocate(&self.space, request);
-            placed.iter().flatten().for_each(add_canaries);
-            drop(large);
-            placed
-                .and_then(|block| block.ok_or_else(no_addresses))
-                .inspect_err(|_| lock(&self.state).in_use -= size)
-        };
-        let block = small.map_or_else(large, Ok)?;
+        if let Some(block) = small {
+            return Ok(block.start);
+        }
+        let mut large = lock(&self.large);
+        let placed = large.allocate(&self.space, request, is_overwritten).ok_or_else(no_addresses);
+        let settled = placed.and_then(|start| {
+            let outcome = self.settle_if_urgent(&mut large);
+            outcome.map(|()| start).inspect_err(|_| _ = large.free(&self.space, start, |_| {}))
+        });
+        drop(large);
+        settled.inspect_err(|_| lock(&self.state).in_use -= size)
+    }
+
+    /// Allocates a small block, under the heap's lock. Another thread may check the canaries of all live
+    /// blocks as soon as that is free.
+    #[inline(always)]
+    fn allocate_slot(
+        &self,
+        lists: &mut FreeLists,
+        request: &Allocation,
+        is_overwritten: bool,
+    ) -> Option<Block> {
+        let block = self.small.allocate(&self.space, lists, request)?;
         // SAFETY: nobody else has the block yet.
-        unsafe { block.poison(&self.space, is_overwritten) };
-        Ok(block.start)
+        unsafe { block.prepare(&self.space, !is_overwritten) };
+        Some(block)
+    }
+
+    /// Settles the large blocks after a change, unless nothing can use them before the next kernel does so.
+    fn settle_if_urgent(&self, large: &mut Large) -> Result<()> {
+        // Either this sees a kernel that is starting, or that kernel sees the flag.
+        self.is_unsettled.store(true, SeqCst);
+        match self.space.is_remote() && self.kernels.load(SeqCst) == 0 {
+            true => Ok(()),
+            false => self.settle(large),
+        }
+    }
+
+    #[cold]
+    fn settle(&self, large: &mut Large) -> Result<()> {
+        large.settle(&self.space).inspect(|()| self.is_unsettled.store(false, SeqCst))
+    }
+
+    /// Runs code on the device, which finds each large block open and poisoned, or else closed.
+    #[inline]
+    pub fn while_kernel_runs<T>(&self, run: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.kernels.fetch_add(1, SeqCst);
+        let settled = if self.is_unsettled.load(SeqCst) {
+            self.settle(&mut lock(&self.large))
+        } else {
+            Ok(())
+        };
+        let outcome = settled.and_then(|()| run());
+        self.kernels.fetch_sub(1, Relaxed);
+        outcome
     }
 
     /// Frees the allocation that starts at `address`, or returns `None` if none does.
@@ -136,7 +181,11 @@ impl Heap {
             free_lists.free(&self.space, slot);
             *in_use -= block.size;
         } else {
-            let size = lock(&self.large).free(&self.space, address, &mut inspect)?;
+            let mut large = lock(&self.large);
+            let size = large.free(&self.space, address, &mut inspect)?;
+            // If its pages stay open, a stale pointer merely goes unnoticed.
+            _ = self.settle_if_urgent(&mut large);
+            drop(large);
             lock(&self.state).in_use -= size;
         }
         Some(damage.map_or(Ok(()), Err))
@@ -167,12 +216,10 @@ impl Heap {
             if !(fits && is_valid(request)) {
                 return done;
             }
-            let Some(block) = self.small.allocate(&self.space, free_lists, request) else {
+            let Some(block) = self.allocate_slot(free_lists, request, *is_overwritten) else {
                 return done;
             };
             *in_use += block.size;
-            // SAFETY: nobody else has the block yet.
-            unsafe { block.poison(&self.space, *is_overwritten) };
             *address = DeviceAddr(block.start);
         }
         orders.len()
@@ -236,14 +283,14 @@ impl Heap {
     }
 
     /// Calls `look` with the live allocation that holds all of `len` bytes at `address`, if there
-    /// is one.
+    /// is one. Its bytes are ready for use.
     #[inline(always)]
     pub fn holding<T>(&self, address: usize, len: usize, look: impl Fn(Block) -> T) -> Option<T> {
         // Each arm has its own copy of `look`, so that a small block can stay in registers.
         match self.small.slot_at(address) {
             Some(slot) => slot.live_block().filter(|it| it.holds(address, len)).map(look),
             None if self.space.addresses().contains(&address) => {
-                self.large_block_at(address).filter(|it| it.holds(address, len)).map(look)
+                self.large_block_for_use(address).filter(|it| it.holds(address, len)).map(look)
             }
             None => None,
         }
@@ -271,15 +318,15 @@ impl Heap {
         if self.small.addresses().contains(&address) {
             self.small.slot_at(address)?.block()
         } else if self.space.addresses().contains(&address) {
-            self.large_block_at(address)
+            lock(&self.large).block_at(address)
         } else {
             None
         }
     }
 
     #[inline(never)]
-    fn large_block_at(&self, address: usize) -> Option<Block> {
-        lock(&self.large).block_at(address)
+    fn large_block_for_use(&self, address: usize) -> Option<Block> {
+        lock(&self.large).block_for_use(&self.space, address)
     }
 
     /// Sets aside pages of zeros that count as no allocation, and are closed to kernels.

@@ -237,9 +237,24 @@ impl Space {
         outcome.map_err(cannot("map device memory"))
     }
 
+    /// Whether only another process's kernels and the program's copies can reach its bytes.
+    #[inline]
+    pub fn is_remote(&self) -> bool {
+        matches!(self.protector, Protector::Device(_))
+    }
+
     /// Asks for huge pages, where the system has them.
     pub fn prefer_huge_pages(&self, pages: Range<usize>) {
         self.with_part(&pages, |part, pages| part.prefer_huge_pages(pages));
+    }
+
+    /// Puts huge pages behind as many of some new, open addresses as it can. The bytes must be about to be
+    /// written.
+    ///
+    /// A small page that two processes share costs nearly three times as much as a private one. Without
+    /// this, BabelStream on large arrays takes a third longer.
+    pub fn use_huge_pages(&self, bytes: Range<usize>) {
+        self.with_part(&bytes, |part, bytes| part.use_huge_pages(bytes));
     }
 
     /// Returns pages to the system. They read as zeros afterwards.

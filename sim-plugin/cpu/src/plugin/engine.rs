@@ -30,7 +30,12 @@ impl Engine {
             Self::InProgram(engine) => Ok(unsafe { engine.loader.handle(request, image) }),
             Self::Process(process) => {
                 flush_output();
-                process.request(&request, image).map_err(|error| explain(process, error, memory))
+                let run = || {
+                    process
+                        .request(&request, image)
+                        .map_err(|error| explain(process, error, memory))
+                };
+                memory.heap.while_kernel_runs(run)
             }
         }
     }
@@ -67,8 +72,8 @@ impl Engine {
             Self::Process(process) => {
                 // What the program has printed comes before what the kernel prints.
                 flush_output();
-                let outcome =
-                    process.call(command).map_err(|error| explain(process, error, memory))?;
+                let run = || process.call(command).map_err(|error| explain(process, error, memory));
+                let outcome = memory.heap.while_kernel_runs(run)?;
                 process.flush_output();
                 outcome
             }

@@ -1,3 +1,6 @@
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
 use proptest::prelude::*;
 use simrun_plugin_api::ErrorKind::{InvalidArgument, KernelFault, OutOfMemory};
 use simrun_plugin_api::*;
@@ -172,5 +175,36 @@ fn shared_memory_has_one_address_on_every_device() {
         let word = first.shared([77]);
         assert_eq!(second.load("serial").run("peek", [word as i64]), [77]);
         second.device.free(MemoryKind::Shared, DeviceAddr::from_ptr(word)).unwrap();
+    }
+}
+
+#[test]
+fn a_large_block_is_poisoned_or_closed_for_each_kernel_even_one_that_is_running() {
+    for (is_running, is_freed) in [(false, false), (false, true), (true, false), (true, true)] {
+        let rig = Rig::new(BOTH[0]);
+        let (code, words, earlier) =
+            (rig.load("serial"), rig.shared([0, 0]), rig.allocate(5 << 20));
+        code.run("poke", [earlier.0 as i64]);
+        let [answer, address] = unsafe { &*words.cast::<[AtomicUsize; 2]>() };
+        let change_heap = || {
+            let at = if is_freed {
+                rig.free(earlier).map(|()| earlier).unwrap()
+            } else {
+                rig.allocate(5 << 20)
+            };
+            address.store(at.0 + (3 << 20), SeqCst);
+        };
+        let outcome = std::thread::scope(|scope| {
+            if is_running {
+                scope.spawn(|| (eventually(|| answer.load(SeqCst) == 1), change_heap()));
+            } else {
+                change_heap();
+            }
+            code.launch("peek_later", &[words as u64], LaunchSize::default())
+        });
+        match is_freed {
+            true => assert_fails(outcome, KernelFault, &["freed device memory"]),
+            false => assert_eq!(outcome.map(|()| answer.load(SeqCst)).unwrap(), 0xfb),
+        }
     }
 }

@@ -40,6 +40,13 @@ KERNEL(meet) {
   while (a[0] < a[1]) usleep(100);
 }
 
+// Says that it has started, and reads the byte at the address that it is then given.
+KERNEL(peek_later) {
+  __atomic_store_n(&a[0], 1, __ATOMIC_SEQ_CST);
+  while (!__atomic_load_n(&a[1], __ATOMIC_SEQ_CST)) usleep(100);
+  a[0] = *(volatile unsigned char *)a[1];
+}
+
 #define TEN(f, p) f(p##0) f(p##1) f(p##2) f(p##3) f(p##4) f(p##5) f(p##6) f(p##7) f(p##8) f(p##9)
 #define ALL(f) TEN(f, x) TEN(f, y) TEN(f, z)
 #define PARAMETER(name) , long name
