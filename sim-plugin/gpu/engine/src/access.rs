@@ -4,7 +4,7 @@
 //! address of the process. As on a GPU, one address in those windows means different bytes to
 //! different blocks or threads.
 
-use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ use crate::block::Context;
 use crate::check::Lookalikes;
 use crate::fault::{AccessKind, Cause, StepResult, stop};
 use crate::grid::Grid;
-use crate::lanes::{LANES, Mask, Row, Scalar, first_lane, lanes_of, lanes_where};
+use crate::lanes::{LANES, Mask, Row, Scalar, Source, first_lane, lanes_of, lanes_where};
 use crate::memory::{Allocation, Extent, Place, Usage};
 use crate::warp::WarpState;
 
@@ -27,6 +27,9 @@ const WINDOW_BITS: u32 = 60;
 /// They are not neighbours, so that an address just outside one is not taken for the other's.
 pub(crate) const SHARED_WINDOW: u64 = 1 << WINDOW_BITS;
 pub(crate) const LOCAL_WINDOW: u64 = 3 << WINDOW_BITS;
+
+/// The addresses below the windows.
+pub(crate) const GLOBAL: Range<u64> = 0..SHARED_WINDOW;
 
 /// What is added to an address in some state space to make it generic.
 pub(crate) fn window_of(space: Space) -> u64 {
@@ -88,6 +91,34 @@ impl StackAddress {
         } else {
             address
         }
+    }
+}
+
+/// A wide register plus a number, or only a number.
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    pub(crate) base: Option<usize>,
+    pub(crate) offset: u64,
+}
+
+impl Address {
+    pub(crate) fn plus(self, more: u64) -> Self {
+        Self { offset: self.offset.wrapping_add(more), ..self }
+    }
+
+    /// The address of each lane.
+    #[inline(always)]
+    pub(crate) fn read(self, warp: &WarpState) -> Row<u64> {
+        let Some(base) = self.base else { return Row::splat(self.offset) };
+        let base = warp.registers.row::<u64>(base);
+        Row::from_fn(|lane| base.0[lane].wrapping_add(self.offset))
+    }
+
+    /// The address of the active lanes, if they all have the same.
+    #[inline(always)]
+    fn uniform(self, warp: &WarpState) -> Option<u64> {
+        let Some(base) = self.base else { return Some(self.offset) };
+        Some(uniform(warp.registers.row(base), warp.active)?.wrapping_add(self.offset))
     }
 }
 
@@ -405,14 +436,17 @@ impl Context<'_> {
     #[inline(always)]
     fn consecutive<T>(
         &mut self,
-        active: Mask,
-        addresses: &Row<u64>,
+        warp: &WarpState,
+        address: Address,
         access: &Access,
     ) -> Option<u64> {
-        let (first, size) = (addresses.0[0], size_of::<T>() as u64);
-        let in_line =
-            lanes_where(|lane| addresses.0[lane] == first.wrapping_add(lane as u64 * size));
-        if in_line & active != Mask::MAX || access.align != size || !access.is_aligned(first) {
+        let (base, size) = (warp.registers.row::<u64>(address.base?), size_of::<T>() as u64);
+        let first = base.0[0].wrapping_add(address.offset);
+        if warp.active != Mask::MAX
+            || !base.is_in_line(base.0[0], size as u32)
+            || access.align != size
+            || !access.is_aligned(first)
+        {
             return None;
         }
         let region = self.region(first, access)?;
@@ -420,14 +454,14 @@ impl Context<'_> {
         // Kernels stride through memory in a way that the processor's own prefetcher misses.
         for line in (PREFETCH_BYTES..).step_by(64).take(size_of::<T>().div_ceil(2)) {
             // SAFETY: a prefetch of any address is harmless.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>((bytes + line) as *const i8) };
+            unsafe { _mm_prefetch::<_MM_HINT_T0>((bytes + line) as *const i8) };
         }
         Some(bytes)
     }
 
     /// Loads from an address that all active lanes have.
     #[inline(always)]
-    pub(crate) fn load_uniform<T: Word>(
+    fn load_uniform<T: Word>(
         &mut self,
         warp: &mut WarpState,
         address: u64,
@@ -456,29 +490,36 @@ impl Context<'_> {
         self.bad_access(first_lane(warp.active), address, access)
     }
 
+    /// Loads into the register with index `d`.
     #[inline(always)]
     pub(crate) fn load<T: Word>(
         &mut self,
         warp: &mut WarpState,
-        addresses: &Row<u64>,
+        d: usize,
+        address: Address,
         access: &Access,
-    ) -> StepResult<Row<T::Cell>> {
-        if let Some(address) = uniform(addresses, warp.active) {
-            return self.load_uniform::<T>(warp, address, access);
-        }
-        if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
+    ) -> StepResult {
+        if let Some(bytes) = self.consecutive::<T>(warp, address, access) {
             // SAFETY: a region holds the bytes of all lanes.
-            let words = unsafe { (bytes as *const [T; LANES]).read() };
-            return Ok(Row::from_fn(|lane| words[lane].into_cell()));
+            let words = unsafe { &*(bytes as *const [T; LANES]) };
+            *warp.registers.row_mut(d) = Row::from_fn(|lane| words[lane].into_cell());
+            return Ok(());
         }
-        let bytes = self.translate(warp, addresses, access)?;
-        // SAFETY: every lane has a valid address.
-        Ok(Row::from_fn(|lane| unsafe { T::read(bytes.0[lane]) }))
+        let row = match address.uniform(warp) {
+            Some(address) => self.load_uniform::<T>(warp, address, access)?,
+            None => {
+                let bytes = self.translate(warp, &address.read(warp), access)?;
+                // SAFETY: every lane has a valid address.
+                Row::from_fn(|lane| unsafe { T::read(bytes.0[lane]) })
+            }
+        };
+        warp.registers.row_mut(d).update(&warp.selection, &row);
+        Ok(())
     }
 
     /// Stores to an address that all active lanes have. Outside the stacks, the last lane wins.
     #[inline(always)]
-    pub(crate) fn store_uniform<T: Word>(
+    fn store_uniform<T: Word>(
         &mut self,
         warp: &mut WarpState,
         address: u64,
@@ -508,20 +549,25 @@ impl Context<'_> {
     pub(crate) fn store<T: Word>(
         &mut self,
         warp: &mut WarpState,
-        addresses: &Row<u64>,
-        values: &Row<T::Cell>,
+        address: Address,
+        value: &Source<T::Cell>,
         access: &Access,
     ) -> StepResult {
-        if let Some(address) = uniform(addresses, warp.active) {
-            return self.store_uniform::<T>(warp, address, values, access);
+        if self.journal.is_some() {
+            return self.store_with_journal::<T>(warp, address, value, access);
         }
-        if let Some(bytes) = self.consecutive::<T>(warp.active, addresses, access) {
+        if let Some(bytes) = self.consecutive::<T>(warp, address, access) {
+            let values = value.read(&warp.registers);
             let words = Row::from_fn(|lane| T::from_cell(values.0[lane]));
             // SAFETY: a region holds the bytes of all lanes.
             unsafe { (bytes as *mut [T; LANES]).write(words.0) };
             return Ok(());
         }
-        let bytes = self.translate(warp, addresses, access)?;
+        let values = &{ *value.read(&warp.registers) };
+        if let Some(address) = address.uniform(warp) {
+            return self.store_uniform::<T>(warp, address, values, access);
+        }
+        let bytes = self.translate(warp, &address.read(warp), access)?;
         for lane in lanes_of(warp.active) {
             // SAFETY: the lane has a valid address.
             unsafe { T::write(bytes.0[lane], values.0[lane]) };
@@ -531,13 +577,14 @@ impl Context<'_> {
 
     /// Stores as [`Self::store`] does, and notes each change in the journal.
     #[cold]
-    pub(crate) fn store_with_journal<T: Word>(
+    fn store_with_journal<T: Word>(
         &mut self,
         warp: &mut WarpState,
-        addresses: &Row<u64>,
-        values: &Row<T::Cell>,
+        address: Address,
+        value: &Source<T::Cell>,
         access: &Access,
     ) -> StepResult {
+        let (addresses, values) = (address.read(warp), *value.read(&warp.registers));
         for lane in lanes_of(warp.active) {
             let bytes = self.translate_one(&mut warp.stacks, lane, addresses.0[lane], access)?;
             // SAFETY: the address has just been checked.

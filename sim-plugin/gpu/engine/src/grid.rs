@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crossbeam::sync::WaitGroup;
@@ -15,6 +15,7 @@ use crossbeam::utils::CachePadded;
 use rand_pcg::Pcg64Mcg;
 use rand_pcg::rand_core::{RngCore, SeedableRng};
 use simrun_sys::lock;
+use simrun_sys::scheduler::processors;
 
 use crate::access::{Regions, SHARED_WINDOW};
 use crate::block::{Block, CoreState, Progress};
@@ -38,7 +39,7 @@ const TIME_BEFORE_PROBING: Duration = Duration::from_millis(50);
 const REST: Duration = Duration::from_millis(1);
 /// The most blocks in a row that a core takes at once. Their data lies side by side. With one at a time,
 /// `triad` of `bench/kernels.c` takes 30% longer.
-const NEIGHBOURS: u64 = 16;
+const NEIGHBOURS: u64 = 32;
 /// How many blocks a seeded run interleaves when none of them is waiting.
 const INTERLEAVED_BLOCKS: usize = 8;
 
@@ -118,15 +119,13 @@ pub struct Gpu {
     pub settings: Mutex<Settings>,
     /// How much of the heap kernels have allocated.
     pub(crate) heap_in_use: AtomicUsize,
-    /// How many cores the process may use. Finding that out takes several system calls.
-    cores: OnceLock<usize>,
 }
 
 impl Gpu {
     /// The GPU with some number among those that share an address space.
     pub fn new(memory: Arc<Memory>, index: u32) -> Arc<Self> {
-        let (settings, heap_in_use, cores) = Default::default();
-        Arc::new(Self { memory, index, settings, heap_in_use, cores })
+        let (settings, heap_in_use) = Default::default();
+        Arc::new(Self { memory, index, settings, heap_in_use })
     }
 
     /// Runs a kernel to its end, on this thread and on others. Several may run at once.
@@ -262,12 +261,12 @@ impl Grid {
     /// The numbers of up to `most` further blocks, as far as the GPU has room for them. Towards the end of
     /// the grid there are fewer, so that all cores finish together.
     fn claim_blocks(&self, most: u64) -> Range<u64> {
-        let mut end = 0;
+        let (shares, mut end) = (16 * processors() as u64, 0);
         let claim = |started: u64| {
             let room = (self.ended.load(Acquire) + self.max_resident)
                 .min(self.blocks)
                 .saturating_sub(started);
-            end = started + room.min(((self.blocks - started) / (most * most)).clamp(1, most));
+            end = started + room.min(((self.blocks - started) / shares).clamp(1, most));
             (room > 0).then_some(end)
         };
         self.started.fetch_update(AcqRel, Acquire, claim).map_or(0..0, |start| start..end)
@@ -434,8 +433,7 @@ impl<'g> Core<'g> {
         if grid.started.load(Relaxed) == grid.blocks {
             return;
         }
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        if grid.cores.fetch_add(1, Relaxed) < *grid.gpu.cores.get_or_init(cores) {
+        if grid.cores.fetch_add(1, Relaxed) < processors() {
             let (grid, others) = (grid.clone(), others.clone());
             // If no thread can be had, the cores that are running do all the work.
             let _ = simrun_sys::thread::spawn(c"simrun-gpu", move || {

@@ -6,7 +6,9 @@
 //! The loops here are plain Rust, which the compiler turns into vector instructions. [`vectorised`]
 //! compiles a step once for each generation of them, and picks one when the step is made.
 
-use std::arch::x86_64::{__m128i, _mm_movemask_epi8};
+use std::arch::x86_64::{__m128i, __m512i, _mm_movemask_epi8, _mm512_permutex2var_epi32};
+use std::mem::transmute;
+use std::sync::LazyLock;
 
 use crate::block::Context;
 use crate::fault::StepResult;
@@ -38,6 +40,21 @@ pub(crate) fn first_lane(mask: Mask) -> usize {
 #[inline(always)]
 pub(crate) fn lanes_where(holds: impl Fn(usize) -> bool) -> Mask {
     Row::from_fn(|lane| holds(lane).into_cell()).mask()
+}
+
+/// The number of each lane, in a form that the compiler knows nothing about. It would treat lane zero
+/// apart, and then assemble its vectors from pieces, which stalls the processor.
+#[inline(always)]
+fn lane_numbers() -> &'static Row<u32> {
+    static NUMBERS: Row<u32> = {
+        let (mut row, mut lane) = (Row([0; LANES]), 0);
+        while lane < LANES {
+            row.0[lane] = lane as u32;
+            lane += 1;
+        }
+        row
+    };
+    std::hint::black_box(&NUMBERS)
 }
 
 /// One value for each lane.
@@ -100,13 +117,50 @@ impl<C: Cell> Row<C> {
     }
 }
 
+impl Row<u64> {
+    /// Whether each lane's cell is `first` plus `step` times its number.
+    #[inline(always)]
+    pub(crate) fn is_in_line(&self, first: u64, step: u32) -> bool {
+        // A `fold` would not be inlined, and so be compiled only for the oldest processors.
+        let (numbers, mut differences) = (lane_numbers(), 0);
+        for lane in 0..LANES {
+            differences |= self.0[lane] ^ first.wrapping_add((numbers.0[lane] * step).into());
+        }
+        differences == 0
+    }
+}
+
+impl Row<u32> {
+    /// For each lane, the cell of the lane whose number it has in `lanes`.
+    #[inline(always)]
+    pub(crate) fn permuted(&self, lanes: &Self) -> Self {
+        // The compiler would load each cell by itself, which makes `dot` of `bench/kernels.c` a quarter slower.
+        #[target_feature(enable = "avx512f")]
+        #[inline]
+        fn at_once([low, high]: [__m512i; 2], [first, second]: [__m512i; 2]) -> [__m512i; 2] {
+            [
+                _mm512_permutex2var_epi32(low, first, high),
+                _mm512_permutex2var_epi32(low, second, high),
+            ]
+        }
+        if matches!(*VECTORS, Vectors::Avx512) {
+            // SAFETY: any bytes are a vector, and the processor has the feature.
+            return unsafe {
+                let [cells, lanes] = [self, lanes].map(|row| transmute::<Self, [__m512i; 2]>(*row));
+                transmute::<[__m512i; 2], Self>(at_once(cells, lanes))
+            };
+        }
+        Self::from_fn(|lane| self.0[lanes.0[lane] as usize % LANES])
+    }
+}
+
 impl Row<u8> {
     /// The lanes in which a predicate is true.
     #[inline(always)]
     pub(crate) fn mask(&self) -> Mask {
         // SAFETY: any bytes are a vector, and every x86-64 processor has the instruction.
         unsafe {
-            let [low, high] = std::mem::transmute::<[u8; LANES], [__m128i; 2]>(self.0);
+            let [low, high] = transmute::<[u8; LANES], [__m128i; 2]>(self.0);
             (_mm_movemask_epi8(low) | _mm_movemask_epi8(high) << 16) as Mask
         }
     }
@@ -330,7 +384,7 @@ pub(crate) fn vectorised(action: impl Action) -> Box<dyn Action> {
     fn with_avx2(action: impl Action) -> Box<dyn Action> {
         Box::new(move |warp: &mut WarpState, context: &mut Context<'_>| action(warp, context))
     }
-    match Vectors::of_this_processor() {
+    match *VECTORS {
         // SAFETY: the processor has the features.
         Vectors::Avx512 => unsafe { with_avx512(action) },
         // SAFETY: likewise.
@@ -338,6 +392,8 @@ pub(crate) fn vectorised(action: impl Action) -> Box<dyn Action> {
         Vectors::Sse2 => Box::new(action),
     }
 }
+
+static VECTORS: LazyLock<Vectors> = LazyLock::new(Vectors::of_this_processor);
 
 enum Vectors {
     Sse2,

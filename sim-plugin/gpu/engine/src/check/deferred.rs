@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex, Once};
 use rustc_hash::FxHashMap;
 use simrun_sys::lock;
 
+use super::Observed;
 use super::order::{Knowledge, KnowledgeList};
 use super::shadow::{Format, PAGE, Record, Shadow};
 use crate::lanes::{Mask, Row, first_lane, lanes_of, lanes_where};
@@ -127,7 +128,7 @@ impl CoreLog {
         &self,
         deferred: &Deferred,
         (record, is_lockstep, knowledge): (Record, bool, &Knowledge),
-        (addresses, size): (&Row<u64>, u64),
+        &Observed { addresses, size, is_whole_row, .. }: &Observed<'_>,
         lanes: Mask,
     ) -> bool {
         if self.all.is_closed.load(Relaxed) {
@@ -143,7 +144,9 @@ impl CoreLog {
         if self.all.is_closed.load(Relaxed) || !log.has_room(deferred) {
             return false;
         }
-        let stride = if lanes & !lanes_where(|lane| addresses.0[lane] == at(first, lane)) == 0 {
+        let stride = if is_whole_row && step as u64 == size
+            || lanes & !lanes_where(|lane| addresses.0[lane] == at(first, lane)) == 0
+        {
             Ok(step)
         } else {
             log.scattered.push(Row::from_fn(|lane| {

@@ -29,7 +29,7 @@ use simrun_sys::lock;
 pub(crate) use sites::{Analysis, Site, Sites, is_runtime_variable};
 pub(crate) use undefined::Lookalikes;
 
-use crate::access::{LOCAL_WINDOW, SHARED_WINDOW, uniform, window_at};
+use crate::access::{GLOBAL, LOCAL_WINDOW, SHARED_WINDOW, uniform, window_at};
 use crate::block::{BARRIERS, Context, place_of};
 use crate::fault::{AccessKind, SourceFrame, StepResult, Stop, ThreadId};
 use crate::grid::Grid;
@@ -257,13 +257,27 @@ pub(crate) struct Observed<'a> {
     pub(crate) addresses: &'a Row<u64>,
     /// What each lane has loaded or stored.
     pub(crate) values: &'a Row<u64>,
+    /// Whether all lanes are active and use consecutive elements of global memory, as they mostly do.
+    pub(crate) is_whole_row: bool,
+}
+
+impl Observed<'_> {
+    /// The lanes whose addresses lie in a range, whether they are active or not.
+    #[inline(always)]
+    fn lanes_in(&self, Range { start, end }: Range<u64>) -> Mask {
+        let is_inside = |lane: usize| self.addresses.0[lane].wrapping_sub(start) < end - start;
+        match self.is_whole_row {
+            true if is_inside(0) && is_inside(LANES - 1) => Mask::MAX,
+            _ => lanes_where(is_inside),
+        }
+    }
 }
 
 impl Context<'_> {
     /// Checks an access that has just been made without a fault.
     #[inline(always)]
     pub(crate) fn check(&mut self, warp: &mut WarpState, access: &Observed<'_>) -> StepResult {
-        let Observed { site, addresses, .. } = *access;
+        let Observed { site, addresses, is_whole_row, .. } = *access;
         let (grid, first) = (self.grid, addresses.0[first_lane(warp.active)]);
         let releasing = warp.order.as_mut().map_or(0, |order| std::mem::take(&mut order.releasing));
         if window_at(first) == SHARED_WINDOW
@@ -272,18 +286,21 @@ impl Context<'_> {
             return Ok(());
         }
         let undefined = self.check_definedness(warp, access);
-        let lanes = warp.active & lanes_where(|lane| window_at(addresses.0[lane]) != LOCAL_WINDOW);
         if let Some(observer) = &grid.observer {
-            self.observe(&**observer, access, lanes);
+            self.observe(&**observer, access, warp.active & access.lanes_in(GLOBAL));
         }
         // Below that height, each thread's stack has its own copy of variables that are meant to be one.
-        let is_meant_to_be_shared =
-            |lane: usize| addresses.0[lane].wrapping_sub(LOCAL_WINDOW) < warp.shared_stack;
+        let private = LOCAL_WINDOW + warp.shared_stack..LOCAL_WINDOW + SHARED_WINDOW;
+        let private = if is_whole_row { 0 } else { access.lanes_in(private) };
         // Whoever acquires what an atomic write releases may use its word as any other, and on another
         // core may already have done so.
-        let lanes = (lanes | warp.active & lanes_where(is_meant_to_be_shared)) & !releasing;
+        let lanes = warp.active & !private & !releasing;
         if lanes != 0 && !site.is_runtime {
-            let is_uniform = uniform(addresses, lanes).is_some();
+            let is_uniform = if is_whole_row {
+                lanes.is_power_of_two()
+            } else {
+                uniform(addresses, lanes).is_some()
+            };
             if !self.defer(warp, access, lanes, is_uniform)
                 && !self.add_whole_row(warp, access, lanes)
                 && let Some(conflict) = self.find_races(warp, access, lanes, is_uniform)
@@ -304,22 +321,19 @@ impl Context<'_> {
         lanes: Mask,
         is_uniform: bool,
     ) -> bool {
-        let Observed { site, size, addresses, .. } = *access;
+        let Observed { site, addresses, .. } = *access;
         let Some((checks, order)) = self.grid.checks.as_ref().zip(warp.order.as_deref_mut()) else {
             return false;
         };
         let GridChecks { format, shadow, deferred, .. } = checks;
         // Where kernels reach the host's memory, one core may know an allocation only as a part of that.
-        let is_logged =
-            |lane: usize| window_at(addresses.0[lane]) == 0 && !self.grid.settings.reaches_host;
-        let mut rest = lanes & lanes_where(is_logged);
+        let mut rest =
+            if self.grid.settings.reaches_host { 0 } else { lanes & access.lanes_in(GLOBAL) };
         while rest != 0 {
             let (first, address) = (first_lane(rest), addresses.0[first_lane(rest)]);
             let log = deferred.log(self.logs, address, || self.regions.extent_at(address));
-            let Range { start, end } =
-                *log.as_ref().map_or_else(|range| range, |log| &log.addresses);
-            let inside =
-                rest & lanes_where(|lane| addresses.0[lane].wrapping_sub(start) < end - start);
+            let inside = rest
+                & access.lanes_in(log.as_ref().map_or_else(|it| it, |it| &it.addresses).clone());
             rest &= !inside;
             let Ok(log) = log else { continue };
             if inside == lanes
@@ -336,12 +350,7 @@ impl Context<'_> {
                 };
                 let record =
                     format.record(self.block_number, warp.index, order.now(), site, is_whole);
-                if log.add(
-                    deferred,
-                    (record, site.is_lockstep, order.common()),
-                    (addresses, size),
-                    lanes,
-                ) {
+                if log.add(deferred, (record, site.is_lockstep, order.common()), access, lanes) {
                     return true;
                 }
             }
@@ -356,13 +365,11 @@ impl Context<'_> {
     fn add_whole_row(&self, warp: &mut WarpState, access: &Observed<'_>, lanes: Mask) -> bool {
         let Observed { site, size, addresses, .. } = *access;
         let first = addresses.0[0];
-        let in_line =
-            lanes_where(|lane| addresses.0[lane] == first.wrapping_add(lane as u64 * size));
         let Some((checks, order)) = self.grid.checks.as_ref().zip(warp.order.as_deref_mut()) else {
             return false;
         };
-        if lanes & in_line != Mask::MAX
-            || window_at(first) != 0
+        if lanes != Mask::MAX
+            || !access.is_whole_row
             || site.is_lockstep
             || order.now() >= checks.format.last_time()
         {
@@ -374,9 +381,14 @@ impl Context<'_> {
             first / PAGE,
             #[inline(always)]
             |page| {
-                page.refine(size);
-                is_added =
-                    page.add_row(first % PAGE, size, record, checks.format, order.has_clocks());
+                let (offset, format, has_clocks) =
+                    (first % PAGE, checks.format, order.has_clocks());
+                let has_seen = |earlier| order.common().has_seen(format, earlier, record, false);
+                is_added = !has_clocks && page.add_as_row(offset, size, record, format, has_seen)
+                    || {
+                        page.refine(size);
+                        page.add_row(offset, size, record, format, has_clocks)
+                    };
             },
         );
         if is_added {
@@ -394,7 +406,7 @@ impl Context<'_> {
         mut lanes: Mask,
         is_uniform: bool,
     ) -> Option<Conflict> {
-        let Observed { site, size, addresses, values } = *access;
+        let Observed { site, size, addresses, values, .. } = *access;
         let (checks, block) = (self.grid.checks.as_ref()?, self.checks.as_deref_mut()?);
         let (order, format) = (warp.order.as_deref_mut()?, checks.format);
         let first = first_lane(lanes);

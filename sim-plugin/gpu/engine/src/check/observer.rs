@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::Observed;
 use super::undefined::is_poison;
-use crate::access::window_at;
 use crate::block::Context;
 use crate::fault::{AccessKind, SourceFrame};
 use crate::lanes::{Mask, lanes_of, lanes_where};
@@ -35,10 +34,10 @@ pub struct GlobalAccess {
 }
 
 impl Context<'_> {
-    /// Tells the observer of an access.
+    /// Tells the observer of the accesses of some lanes, which use global memory.
     #[inline(always)]
     pub(super) fn observe(&self, observer: &dyn Observer, access: &Observed<'_>, lanes: Mask) {
-        let Observed { site, size, addresses, values } = *access;
+        let Observed { site, size, addresses, values, is_whole_row } = *access;
         let send = |bytes: Range<u64>, uses_poison| {
             let instruction = *site.observers_number.get_or_init(|| {
                 let stack = self.grid.program().source_of(site.function, site.instruction);
@@ -49,7 +48,6 @@ impl Context<'_> {
             observer.access(GlobalAccess { bytes, kind, is_atomic, uses_poison, instruction });
         };
         let may_use_poison = site.uses_value && site.kind != AccessKind::Write;
-        let lanes = lanes & lanes_where(|lane| window_at(addresses.0[lane]) == 0);
         let poisoned = if may_use_poison {
             lanes & lanes_where(|lane| is_poison(values.0[lane], size))
         } else {
@@ -60,8 +58,9 @@ impl Context<'_> {
         let lanes = lanes & !poisoned;
         let step =
             |lane: usize| addresses.0[lane].wrapping_sub(addresses.0[lane.saturating_sub(1)]);
+        let follows = |lane: usize| (step(lane) == 0) | (step(lane) == size);
         let joining =
-            lanes & lanes << 1 & lanes_where(|lane| (step(lane) == 0) | (step(lane) == size));
+            lanes & lanes << 1 & if is_whole_row { Mask::MAX } else { lanes_where(follows) };
         for (first, last) in lanes_of(lanes & !joining).zip(lanes_of(lanes & !(joining >> 1))) {
             send(addresses.0[first]..addresses.0[last] + size, false);
         }

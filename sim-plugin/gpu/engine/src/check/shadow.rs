@@ -171,6 +171,9 @@ impl Format {
 pub(super) struct Page {
     /// Each cell stands for as many bytes as the smallest access to the page had.
     cell_bits: u32,
+    /// Whether each cell stands for a whole row instead, with an element for each lane, and has the record
+    /// of lane zero. Without this, `triad` of `bench/kernels.c` takes a third longer with the checks.
+    has_rows: bool,
     /// A record for each cell, for each access that is kept. Each plane is only as long as it has had
     /// to be, and most stay empty.
     planes: [Vec<Record>; PLANES],
@@ -188,6 +191,7 @@ impl Default for Page {
     fn default() -> Self {
         Self {
             cell_bits: 3,
+            has_rows: false,
             planes: Default::default(),
             used: 0,
             bytes: size_of::<Self>(),
@@ -201,15 +205,28 @@ impl Page {
     /// Makes its cells no larger than an access.
     #[inline]
     pub(super) fn refine(&mut self, size: u64) {
-        if size.ilog2() < self.cell_bits {
-            let copies = 1 << (self.cell_bits - size.ilog2());
-            for plane in &mut self.planes {
-                *plane =
-                    plane.iter().flat_map(|record| std::iter::repeat_n(*record, copies)).collect();
-            }
-            self.cell_bits = size.ilog2();
-            self.count_bytes();
+        if std::mem::take(&mut self.has_rows) {
+            self.split_cells(
+                LANE_BITS,
+                |row, lane| if row.is_some() { row.in_lane(lane) } else { row },
+            );
         }
+        if size.ilog2() < self.cell_bits {
+            self.split_cells(self.cell_bits - size.ilog2(), |record, _| record);
+        }
+    }
+
+    /// Halves the cells so many times. `part` gives the record for each part of a cell.
+    #[cold]
+    fn split_cells(&mut self, times: u32, part: fn(Record, usize) -> Record) {
+        for plane in &mut self.planes {
+            let parts = |record: &Record| std::iter::repeat_n(*record, 1 << times).enumerate();
+            let mut split = Vec::with_capacity(plane.len() << times);
+            split.extend(plane.iter().flat_map(parts).map(|(index, record)| part(record, index)));
+            *plane = split;
+        }
+        self.cell_bits -= times;
+        self.count_bytes();
     }
 
     #[inline(always)]
@@ -227,7 +244,8 @@ impl Page {
 
     #[cold]
     fn lengthen(&mut self, index: usize, cell: usize, record: Record) {
-        let (plane, len) = (&mut self.planes[index], (cell + 1).next_power_of_two());
+        let least = if self.has_rows { PAGE as usize >> self.cell_bits } else { cell + 1 };
+        let (plane, len) = (&mut self.planes[index], least.next_power_of_two());
         plane.reserve_exact(len - plane.len());
         plane.resize(len, Record::default());
         plane[cell] = record;
@@ -273,6 +291,32 @@ impl Page {
             }
         }
         race
+    }
+
+    /// Adds the accesses of a whole warp to one cell, if all the page's have been to such aligned rows and
+    /// this is no race. `has_seen` must be the same for each lane. Otherwise it changes nothing, and says so.
+    #[inline(always)]
+    pub(super) fn add_as_row(
+        &mut self,
+        offset: u64,
+        size: u64,
+        first: Record,
+        format: Format,
+        has_seen: impl Fn(Record) -> bool,
+    ) -> bool {
+        let bits = size.ilog2() + LANE_BITS;
+        if offset.trailing_zeros() < bits
+            || self.used != 0 && !(self.has_rows && self.cell_bits == bits)
+        {
+            return false;
+        }
+        let mut rivals = lanes_of((first.kind().rivals() & self.used).into());
+        let is_open = |earlier: Record| earlier.is_some() && !has_seen(earlier);
+        if rivals.any(|plane| is_open(self.get(plane, (offset >> bits) as usize))) {
+            return false;
+        }
+        (self.has_rows, self.cell_bits) = (true, bits);
+        self.add(offset, 1 << bits, first, format, has_seen).is_none()
     }
 
     /// Adds the accesses of a whole warp to consecutive cells, if that is plainly no race: all that

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use simrun_ptx::{Operand, Type};
 
-use super::memory::Address;
 use super::{B64, Result, Translator, bits};
-use crate::access::{SHARED_WINDOW, StackAddress, uniform};
+use crate::access::{Address, SHARED_WINDOW, StackAddress, uniform, window_at};
 use crate::block::Context;
 use crate::check::{Observed, Site};
 use crate::fault::AccessKind;
@@ -89,6 +88,9 @@ impl Translator<'_> {
             move |warp: &mut WarpState, context: &mut Context<'_>| {
                 let bounded = address.read(warp);
                 let addresses = &Row::from_fn(|lane| StackAddress::plain(bounded.0[lane]));
+                let is_whole_row = warp.active == Mask::MAX
+                    && window_at(addresses.0[0]) == 0
+                    && addresses.is_in_line(addresses.0[0], size as u32);
                 let values = &{ *value.read(&warp.registers) };
                 // Any load of a GCC thread may be an atomic one.
                 let is_atomic = site.is_atomic
@@ -99,7 +101,8 @@ impl Translator<'_> {
                         warp.active & lanes_where(|lane| expected.0[lane] == values.0[lane]);
                     context.acquire(warp, &site, addresses, lanes);
                 }
-                context.check(warp, &Observed { site: &site, size, addresses, values })
+                context
+                    .check(warp, &Observed { site: &site, size, addresses, values, is_whole_row })
             },
         );
         Ok(())

@@ -2,9 +2,8 @@
 
 use simrun_ptx::{Operand, Space};
 
-use super::memory::Address;
 use super::{B32, B64, PRED, Result, Translator};
-use crate::access::LOCAL_WINDOW;
+use crate::access::{Address, LOCAL_WINDOW};
 use crate::block::BARRIERS;
 use crate::code::{Barrier, Call, End, Layout};
 use crate::fault::AccessKind;

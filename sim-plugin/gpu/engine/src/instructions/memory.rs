@@ -7,33 +7,12 @@ use simrun_ptx::{Kind, Operand, Space, Type};
 
 use super::float::Basic;
 use super::{B32, B64, PRED, Result, Translator, bits, integer_of, is_float, unsupported_type};
-use crate::access::{Access, StackAddress, Word, window_at, window_of};
+use crate::access::{Access, Address, StackAddress, Word, window_at, window_of};
 use crate::block::Context;
 use crate::code::{Layout, has_independent_lanes, is_atomic_on_bytes, name_of};
 use crate::fault::AccessKind;
 use crate::lanes::{Class, Row, Slot, Source, Value, first_lane, index_of, lanes_of};
 use crate::warp::WarpState;
-
-/// A wide register plus a number, or only a number.
-#[derive(Clone, Copy)]
-pub(super) struct Address {
-    pub(super) base: Option<usize>,
-    pub(super) offset: u64,
-}
-
-impl Address {
-    pub(super) fn plus(self, more: u64) -> Self {
-        Self { offset: self.offset.wrapping_add(more), ..self }
-    }
-
-    /// The address of each lane.
-    #[inline(always)]
-    pub(super) fn read(self, warp: &WarpState) -> Row<u64> {
-        let Some(base) = self.base else { return Row::splat(self.offset) };
-        let base = warp.registers.row::<u64>(base);
-        Row::from_fn(|lane| base.0[lane].wrapping_add(self.offset))
-    }
-}
 
 /// Runs some code with `$T` as the word of an access's size.
 macro_rules! by_word {
@@ -317,12 +296,7 @@ impl Translator<'_> {
         self.push_vectorised::<T>(
             #[inline(always)]
             move |warp: &mut WarpState, context: &mut Context<'_>| {
-                let row = match address.base {
-                    None => context.load_uniform::<T>(warp, address.offset, &access)?,
-                    Some(_) => context.load::<T>(warp, &address.read(warp), &access)?,
-                };
-                warp.registers.row_mut(d).update(&warp.selection, &row);
-                Ok(())
+                context.load::<T>(warp, d, address, &access)
             },
         );
         Ok(())
@@ -337,14 +311,7 @@ impl Translator<'_> {
         self.push_vectorised::<T>(
             #[inline(always)]
             move |warp: &mut WarpState, context: &mut Context<'_>| {
-                let values = *value.read(&warp.registers);
-                match address.base {
-                    _ if context.journal.is_some() => {
-                        context.store_with_journal::<T>(warp, &address.read(warp), &values, &access)
-                    }
-                    None => context.store_uniform::<T>(warp, address.offset, &values, &access),
-                    Some(_) => context.store::<T>(warp, &address.read(warp), &values, &access),
-                }
+                context.store::<T>(warp, address, &value, &access)
             },
         );
         Ok(())

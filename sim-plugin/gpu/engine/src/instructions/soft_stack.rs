@@ -7,7 +7,7 @@
 use simrun_events::findings::POISON;
 
 use super::Translator;
-use super::memory::Address;
+use crate::access::Address;
 use crate::access::SHARED_WINDOW;
 use crate::block::Context;
 use crate::fault::{Cause, StepResult, stop};

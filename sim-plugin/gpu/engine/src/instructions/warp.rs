@@ -24,6 +24,25 @@ enum Shuffle {
     Index,
 }
 
+impl Shuffle {
+    /// The lane that another reads, given the instruction's last two operands. If that would lie outside
+    /// its segment of the warp, it reads itself, and the result is its own number plus [`LANES`].
+    #[inline(always)]
+    fn partner(self, lane: u32, b: u32, c: u32) -> u32 {
+        let (b, segment) = (b & 31, c >> 8 & 31);
+        let first = lane & segment;
+        let bound = (first | c & 31 & !segment) as i32;
+        let partner = match self {
+            Self::Up => lane as i32 - b as i32,
+            Self::Down => (lane + b) as i32,
+            Self::Butterfly => (lane ^ b) as i32,
+            Self::Index => (first | b & !segment) as i32,
+        };
+        let is_inside = if self == Self::Up { bound <= partner } else { partner <= bound };
+        if is_inside { partner as u32 } else { lane + LANES as u32 }
+    }
+}
+
 /// A special register that has one value for a whole warp.
 type Uniform = fn(&mut WarpState, &mut Context<'_>, usize) -> u64;
 
@@ -181,38 +200,31 @@ impl Translator<'_> {
         });
         let Some(mode) = mode.filter(|_| self.take("b32")) else { return self.unknown() };
         let (d, in_range) = self.destinations(destination, B32)?;
-        let mut source = |operand| Source::<u32>::new(self.source(operand, B32)?);
-        let [a, b, c] = [source(a)?, source(b)?, source(c)?];
+        let [a, b, c] = [self.source(a, B32)?, self.source(b, B32)?, self.source(c, B32)?];
+        // Most shuffles have the same partners each time.
+        let partners = match (b, c) {
+            (Value::Constant(b), Value::Constant(c)) => {
+                let partner = |lane| mode.partner(lane as u32, b as u32, c as u32);
+                Source::Constant(Box::new(Row::from_fn(partner)))
+            }
+            _ => {
+                let (lane, partners) = (self.temporary(B32), self.temporary(B32));
+                self.lane_register("%laneid", None, lane)?;
+                self.ternary(partners, lane.into(), b, c, move |lane, b, c| {
+                    mode.partner(lane, b, c)
+                })?;
+                Source::Register(partners.index)
+            }
+        };
+        let a = Source::<u32>::new(a)?;
         self.push_vectorised::<u32>(
             #[inline(always)]
             move |warp: &mut WarpState, _: &mut Context<'_>| {
-                let [a, b, c] =
-                    [a.read(&warp.registers), b.read(&warp.registers), c.read(&warp.registers)];
-                // Each lane reads its partner, unless that is outside its segment of the warp.
-                let (b, segment) =
-                    (|lane: usize| b.0[lane] & 31, |lane: usize| c.0[lane] >> 8 & 31);
-                let first = |lane: usize| lane as u32 & segment(lane);
-                let bounds =
-                    Row::from_fn(|lane| (first(lane) | c.0[lane] & 31 & !segment(lane)) as i32);
-                let partners = match mode {
-                    Shuffle::Up => Row::from_fn(|lane| lane as i32 - b(lane) as i32),
-                    Shuffle::Down => Row::from_fn(|lane| (lane as u32 + b(lane)) as i32),
-                    Shuffle::Butterfly => Row::from_fn(|lane| (lane as u32 ^ b(lane)) as i32),
-                    Shuffle::Index => {
-                        Row::from_fn(|lane| (first(lane) | b(lane) & !segment(lane)) as i32)
-                    }
-                };
-                let (low, high) =
-                    if mode == Shuffle::Up { (&bounds, &partners) } else { (&partners, &bounds) };
-                let is_inside = |lane: usize| low.0[lane] <= high.0[lane];
-                let read =
-                    Row::from_fn(
-                        |lane| if is_inside(lane) { partners.0[lane] } else { lane as i32 },
-                    );
-                let values = Row::from_fn(|lane| a.0[read.0[lane] as usize % LANES]);
+                let partners = *partners.read(&warp.registers);
+                let values = a.read(&warp.registers).permuted(&partners);
                 warp.registers.row_mut(d.index).update(&warp.selection, &values);
                 if let Some(in_range) = in_range {
-                    let flags = Row::from_fn(|lane| is_inside(lane).into_cell());
+                    let flags = Row::from_fn(|lane| (partners.0[lane] < LANES as u32).into_cell());
                     warp.registers.row_mut(in_range.index).update(&warp.selection, &flags);
                 }
                 Ok(())

@@ -233,3 +233,33 @@ proptest! {
         prop_assert!(found.is_empty() == expected.is_empty() || is_beyond_the_shadow(&steps), "{expected:?}");
     }
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// Each step is a warp whose lanes use consecutive elements, and whether a barrier comes first.
+    #[test]
+    fn whole_warps_race_exactly_where_their_threads_do(
+        steps in prop::collection::vec(
+            (0..4usize, any::<bool>(), prop::sample::select(&[0, 0, 0, 8, 128, 256]), prop::sample::select(&[4, 8, 8]), any::<bool>()),
+            2..6,
+        ),
+    ) {
+        let (mut body, mut model) = (String::new(), Vec::new());
+        for (warp, is_write, start, size, has_barrier) in steps {
+            let (kind, bits) = (if is_write { Kind::Write } else { Kind::Read }, 8 * size);
+            let access = if is_write { format!("st.u{bits} [own], %rd1;") } else { format!("ld.u{bits} %rd1, [own];") };
+            body += if has_barrier { "bar.sync 0; " } else { "" };
+            body += &format!(
+                "cvt.u64.u32 %rd1, id; mad.wide.u32 own, %laneid, {size}, data; add.u64 own, own, {start};
+                 shr.u32 %r1, id, 5; setp.eq.u32 %p1, %r1, {warp}; @%p1 {access}\n"
+            );
+            model.extend(has_barrier.then_some(Step::Barrier));
+            model.extend((0..32).map(|lane| {
+                Step::Access { threads: vec![32 * warp + lane], kind, is_shared: false, offset: start + lane * size, size }
+            }));
+        }
+        let bench = Bench::checked(&kernel("", &body)).sized(BLOCKS as u32, THREADS as u32);
+        prop_assert_eq!(bench.violations(&[0; 64]).is_empty(), races(&model).is_empty());
+    }
+}
