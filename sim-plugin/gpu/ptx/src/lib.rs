@@ -11,6 +11,7 @@ mod frames;
 mod link;
 mod module;
 mod parser;
+mod shuffles;
 #[cfg(test)]
 mod tests;
 

@@ -244,6 +244,8 @@ pub struct Instruction {
     pub operands: Vec<Operand>,
     /// An index of [`Module::locations`].
     pub location: Option<u32>,
+    /// Whether it is a `shfl` that moves 64 bits. That is no PTX, but stands for the instructions that do so.
+    pub is_wide_shuffle: bool,
 }
 
 /// An operand of an instruction.

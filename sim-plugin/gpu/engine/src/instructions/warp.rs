@@ -199,8 +199,10 @@ impl Translator<'_> {
             _ => None,
         });
         let Some(mode) = mode.filter(|_| self.take("b32")) else { return self.unknown() };
-        let (d, in_range) = self.destinations(destination, B32)?;
-        let [a, b, c] = [self.source(a, B32)?, self.source(b, B32)?, self.source(c, B32)?];
+        let is_wide = self.function.instructions[self.instruction as usize].is_wide_shuffle;
+        let of = if is_wide { B64 } else { B32 };
+        let (d, in_range) = self.destinations(destination, of)?;
+        let [a, b, c] = [self.source(a, of)?, self.source(b, B32)?, self.source(c, B32)?];
         // Most shuffles have the same partners each time.
         let partners = match (b, c) {
             (Value::Constant(b), Value::Constant(c)) => {
@@ -210,12 +212,34 @@ impl Translator<'_> {
             _ => {
                 let (lane, partners) = (self.temporary(B32), self.temporary(B32));
                 self.lane_register("%laneid", None, lane)?;
-                self.ternary(partners, lane.into(), b, c, move |lane, b, c| {
-                    mode.partner(lane, b, c)
-                })?;
+                // A formula is vectorised only if its mode is a constant.
+                macro_rules! for_modes {
+                    ($($mode:ident)*) => { match mode {$(
+                        Shuffle::$mode => self.ternary(partners, lane.into(), b, c, |lane, b, c| {
+                            Shuffle::$mode.partner(lane, b, c)
+                        })?,
+                    )*} };
+                }
+                for_modes!(Up Down Butterfly Index);
                 Source::Register(partners.index)
             }
         };
+        if is_wide {
+            let a = Source::<u64>::new(a)?;
+            self.push_vectorised::<u64>(
+                #[inline(always)]
+                move |warp: &mut WarpState, _: &mut Context<'_>| {
+                    let (a, partners) = (a.read(&warp.registers), partners.read(&warp.registers));
+                    let low = Row::from_fn(|lane| a.0[lane] as u32).permuted(partners);
+                    let high = Row::from_fn(|lane| (a.0[lane] >> 32) as u32).permuted(partners);
+                    let values =
+                        Row::from_fn(|lane| u64::from(high.0[lane]) << 32 | u64::from(low.0[lane]));
+                    warp.registers.row_mut(d.index).update(&warp.selection, &values);
+                    Ok(())
+                },
+            );
+            return Ok(());
+        }
         let a = Source::<u32>::new(a)?;
         self.push_vectorised::<u32>(
             #[inline(always)]

@@ -131,6 +131,36 @@ fn lanes_exchange_values() {
     }
 }
 
+#[test]
+fn the_halves_of_a_shuffle_are_joined_only_if_nothing_can_tell() {
+    let code = "mad.wide.u32 %rd1, id, 0x80000001, 0; add.u64 %rd1, %rd1, %rd1; setp.lt.u32 %p1, id, 99;
+        @%p1 bra start; trap; start:
+        cvt.u32.u64 %r1, %rd1; mov.b64 {_, %r2}, %rd1;
+        shfl.sync.down.b32 %r3, %r2, 1, 31, -1; shfl.sync.down.b32 %r4, %r1, 1, 31, -1;
+        cvt.u64.u32 %rd2, %r3; shl.b64 %rd3, %rd2, 32; cvt.u64.u32 %rd4, %r4; or.b64 %rd5, %rd3, %rd4;
+        bra end; trap; end: st.u64 [own], %rd5;";
+    // Each case changes the code. It gives the distances of the high and the low half, or 32 for the
+    // lane's own number, and what is added.
+    for (old, new, is_joined, [high, low], added) in [
+        ("", "", true, [1, 1], 0),
+        (", 1, 31", ", %laneid, 31", true, [32, 32], 0),
+        ("%r2, 1, 31", "%r2, 2, 31", false, [2, 1], 0),
+        ("end:", "end: mad.wide.u32 %rd5, %r4, 0, %rd5; add.u64 %rd5, %rd5, 7;", false, [1, 1], 7),
+        ("or.b64", "@%p1 or.b64", false, [1, 1], 0),
+        ("shl.b64", "@!%p1 bra within; within: shl.b64", false, [1, 1], 0),
+    ] {
+        let text = crate::bench::kernel("", &code.replace(old, new));
+        let module = format!("{:?}", simrun_ptx::parse(&text).unwrap());
+        assert_eq!(module.contains("is_wide_shuffle: true"), is_joined, "{new}");
+        let partner = |lane: u64, by: u64| {
+            Some(lane + if by == 32 { lane } else { by }).filter(|it| *it < 32).unwrap_or(lane)
+        };
+        let expected =
+            (0..32).map(|lane| (partner(lane, high) << 32) + 2 * partner(lane, low) + added);
+        assert_eq!(Bench::of(&text).run(&[0; 32]), expected.collect::<Vec<_>>(), "{new}");
+    }
+}
+
 const LOCKED_INCREMENT: &str = "
     take: atom.cas.b32 %r1, [data], 0, 1; setp.ne.u32 %p1, %r1, 0; @%p1 bra take;
     ld.volatile.u64 %rd1, [data+8]; add.u64 %rd1, %rd1, 1; st.volatile.u64 [data+8], %rd1;

@@ -105,6 +105,7 @@ impl<'t> Parser<'t> {
             return self.tokens.fail_at(offset, format!("`{label}` is not declared"));
         }
         let mut function = Function { is_entry, has_body: true, ..body.function };
+        crate::shuffles::join_halves(self.tokens.source(), &mut function);
         function.references.sort_unstable();
         function.references.dedup();
         self.declare(name, offset, linkage, Definition::Function(function)).map(drop)
@@ -257,7 +258,13 @@ impl<'t> Parser<'t> {
             })
         })?;
         let opcode = start as u32..(start + word.len()) as u32;
-        let instruction = Instruction { guard, opcode, operands, location: body.location };
+        let instruction = Instruction {
+            guard,
+            opcode,
+            operands,
+            location: body.location,
+            is_wide_shuffle: false,
+        };
         body.function.instructions.push(instruction);
         Ok(())
     }
