@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 use std::ops::Range;
 
 use crate::shadow::WORD;
-use crate::shadow::state::{self, DEVICE_NEWER, HOST_WROTE};
+use crate::shadow::state::{DEVICE_NEWER, HOST_WROTE};
 
 const NOT_TAKEN: u16 = 0;
 
@@ -20,12 +20,16 @@ pub struct Checksums {
 // SAFETY: threads share the checksums as they share the bytes that those describe.
 unsafe impl Sync for Checksums {}
 
+/// A word as a number. The last of a mapping may be shorter than the others.
+#[inline(always)]
+fn value_of(word: &[u8]) -> u32 {
+    let whole = word.try_into().map(u32::from_le_bytes);
+    whole.unwrap_or_else(|_| word.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)))
+}
+
 #[inline(always)]
 fn of(word: &[u8]) -> u16 {
-    let whole = word.try_into().map(u32::from_le_bytes);
-    let value =
-        whole.unwrap_or_else(|_| word.iter().fold(0, |all, byte| all << 8 | u32::from(*byte)));
-    ((value.wrapping_add(1).wrapping_mul(0x9e37_79b1) >> 16) as u16).max(1)
+    ((value_of(word).wrapping_add(1).wrapping_mul(0x9e37_79b1) >> 16) as u16).max(1)
 }
 
 impl Checksums {
@@ -61,8 +65,8 @@ impl Checksums {
     pub fn differ(&self, offset: usize, bytes: &[u8], states: &[u8]) -> bool {
         // This has no branch, so that it is done for several words at once.
         let differs = |checksum: u16, word: &[u8], states: &[u8]| {
-            let flags = state::union(states) & (DEVICE_NEWER | HOST_WROTE);
-            (flags == DEVICE_NEWER) & (checksum != NOT_TAKEN) & (checksum != of(word))
+            let has = |flag: u8| value_of(states) & u32::from_ne_bytes([flag; WORD]) != 0;
+            has(DEVICE_NEWER) & !has(HOST_WROTE) & (checksum != NOT_TAKEN) & (checksum != of(word))
         };
         let skipped = (offset.next_multiple_of(WORD) - offset).min(bytes.len());
         let [(words, rest), (states, last_states)] =

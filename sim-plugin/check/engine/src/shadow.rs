@@ -41,16 +41,10 @@ pub mod state {
     /// The state after a write on the device.
     pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
 
-    /// The flags that any of the states has.
-    #[inline(always)]
-    pub fn union(states: &[u8]) -> u8 {
-        states.iter().fold(0, |all, state| all | state)
-    }
-
     /// Whether any of the states has any of the flags.
     #[inline]
     pub fn any(states: &[u8], flags: u8) -> bool {
-        states.chunks(PAGE).any(|chunk| union(chunk) & flags != 0)
+        states.chunks(PAGE).any(|chunk| chunk.iter().fold(0, |all, state| all | state) & flags != 0)
     }
 
     /// Whether all of the states have a flag.
