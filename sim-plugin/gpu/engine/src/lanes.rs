@@ -6,9 +6,7 @@
 //! The loops here are plain Rust, which the compiler turns into vector instructions. [`vectorised`]
 //! compiles a step once for each generation of them, and picks one when the step is made.
 
-use std::arch::x86_64::{__m128i, __m512i, _mm_movemask_epi8, _mm512_permutex2var_epi32};
-use std::mem::transmute;
-use std::sync::LazyLock;
+use std::arch::x86_64::{__m128i, _mm_movemask_epi8};
 
 use crate::block::Context;
 use crate::fault::StepResult;
@@ -130,37 +128,13 @@ impl Row<u64> {
     }
 }
 
-impl Row<u32> {
-    /// For each lane, the cell of the lane whose number it has in `lanes`.
-    #[inline(always)]
-    pub(crate) fn permuted(&self, lanes: &Self) -> Self {
-        // The compiler would load each cell by itself, which makes `dot` of `bench/kernels.c` a quarter slower.
-        #[target_feature(enable = "avx512f")]
-        #[inline]
-        fn at_once([low, high]: [__m512i; 2], [first, second]: [__m512i; 2]) -> [__m512i; 2] {
-            [
-                _mm512_permutex2var_epi32(low, first, high),
-                _mm512_permutex2var_epi32(low, second, high),
-            ]
-        }
-        if matches!(*VECTORS, Vectors::Avx512) {
-            // SAFETY: any bytes are a vector, and the processor has the feature.
-            return unsafe {
-                let [cells, lanes] = [self, lanes].map(|row| transmute::<Self, [__m512i; 2]>(*row));
-                transmute::<[__m512i; 2], Self>(at_once(cells, lanes))
-            };
-        }
-        Self::from_fn(|lane| self.0[lanes.0[lane] as usize % LANES])
-    }
-}
-
 impl Row<u8> {
     /// The lanes in which a predicate is true.
     #[inline(always)]
     pub(crate) fn mask(&self) -> Mask {
         // SAFETY: any bytes are a vector, and every x86-64 processor has the instruction.
         unsafe {
-            let [low, high] = transmute::<[u8; LANES], [__m128i; 2]>(self.0);
+            let [low, high] = std::mem::transmute::<[u8; LANES], [__m128i; 2]>(self.0);
             (_mm_movemask_epi8(low) | _mm_movemask_epi8(high) << 16) as Mask
         }
     }
@@ -384,7 +358,7 @@ pub(crate) fn vectorised(action: impl Action) -> Box<dyn Action> {
     fn with_avx2(action: impl Action) -> Box<dyn Action> {
         Box::new(move |warp: &mut WarpState, context: &mut Context<'_>| action(warp, context))
     }
-    match *VECTORS {
+    match Vectors::of_this_processor() {
         // SAFETY: the processor has the features.
         Vectors::Avx512 => unsafe { with_avx512(action) },
         // SAFETY: likewise.
@@ -392,8 +366,6 @@ pub(crate) fn vectorised(action: impl Action) -> Box<dyn Action> {
         Vectors::Sse2 => Box::new(action),
     }
 }
-
-static VECTORS: LazyLock<Vectors> = LazyLock::new(Vectors::of_this_processor);
 
 enum Vectors {
     Sse2,

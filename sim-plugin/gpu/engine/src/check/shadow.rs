@@ -172,7 +172,7 @@ pub(super) struct Page {
     /// Each cell stands for as many bytes as the smallest access to the page had.
     cell_bits: u32,
     /// Whether each cell stands for a whole row instead, with an element for each lane, and has the record
-    /// of lane zero. Without this, `triad` of `bench/kernels.c` takes a third longer with the checks.
+    /// of lane zero. Without this, `triad` of `bench/kernels.c` takes a quarter longer with the checks.
     has_rows: bool,
     /// A record for each cell, for each access that is kept. Each plane is only as long as it has had
     /// to be, and most stay empty.

@@ -10,7 +10,7 @@ use super::{B32, B64, PRED, Result, Translator, integer_of};
 use crate::block::Context;
 use crate::fault::{Cause, stop};
 use crate::lanes::{
-    LANES, Mask, Row, Scalar, Slot, Source, Value, first_lane, lanes_of, lanes_where,
+    Cell, LANES, Mask, Row, Scalar, Slot, Source, Value, first_lane, lanes_of, lanes_where,
 };
 use crate::program::DYNAMIC_SLOT;
 use crate::warp::WarpState;
@@ -224,33 +224,31 @@ impl Translator<'_> {
                 Source::Register(partners.index)
             }
         };
-        if is_wide {
-            let a = Source::<u64>::new(a)?;
-            self.push_vectorised::<u64>(
-                #[inline(always)]
-                move |warp: &mut WarpState, _: &mut Context<'_>| {
-                    let (a, partners) = (a.read(&warp.registers), partners.read(&warp.registers));
-                    let low = Row::from_fn(|lane| a.0[lane] as u32).permuted(partners);
-                    let high = Row::from_fn(|lane| (a.0[lane] >> 32) as u32).permuted(partners);
-                    let values =
-                        Row::from_fn(|lane| u64::from(high.0[lane]) << 32 | u64::from(low.0[lane]));
-                    warp.registers.row_mut(d.index).update(&warp.selection, &values);
-                    Ok(())
-                },
-            );
-            return Ok(());
+        match is_wide {
+            true => self.permute::<u64>(d, a, partners, in_range),
+            false => self.permute::<u32>(d, a, partners, in_range),
         }
-        let a = Source::<u32>::new(a)?;
+    }
+
+    /// Gives each lane the value of its [partner](Shuffle::partner).
+    fn permute<C: Cell>(
+        &mut self,
+        d: Slot,
+        a: Value,
+        partners: Source<u32>,
+        in_range: Option<Slot>,
+    ) -> Result {
+        let a = Source::<C>::new(a)?;
         self.push_vectorised::<u32>(
             #[inline(always)]
             move |warp: &mut WarpState, _: &mut Context<'_>| {
-                let partners = *partners.read(&warp.registers);
-                let values = a.read(&warp.registers).permuted(&partners);
-                warp.registers.row_mut(d.index).update(&warp.selection, &values);
+                let (a, partners) = (a.read(&warp.registers), partners.read(&warp.registers));
+                let values = Row::from_fn(|lane| a.0[partners.0[lane] as usize % LANES]);
                 if let Some(in_range) = in_range {
                     let flags = Row::from_fn(|lane| (partners.0[lane] < LANES as u32).into_cell());
                     warp.registers.row_mut(in_range.index).update(&warp.selection, &flags);
                 }
+                warp.registers.row_mut(d.index).update(&warp.selection, &values);
                 Ok(())
             },
         );
