@@ -78,7 +78,7 @@ impl RefusedBuffer {
 
 /// Whether an object is an MPI library, or its interface for Fortran or C++.
 pub fn is_library(object: &loaded::Object) -> bool {
-    object.file_name().starts_with(b"libmpi")
+    object.is_named(&["libmpi"])
 }
 
 /// Has the checker hear of MPI's buffers from now on, if the program has loaded an MPI library.

@@ -32,8 +32,7 @@ impl Offloading {
 
 /// Whether libgomp has loaded its plugin for NVIDIA GPUs into this process.
 pub fn has_nvptx_plugin() -> bool {
-    let is_plugin =
-        |object: loaded::Object| object.file_name().starts_with(b"libgomp-plugin-nvptx");
+    let is_plugin = |object: loaded::Object| object.is_named(&["libgomp-plugin-nvptx"]);
     loaded::find_map(|object| is_plugin(object).then_some(())).is_some()
 }
 
@@ -58,8 +57,7 @@ pub fn objects_with_regions() -> Vec<(loaded::Object, Offloading)> {
     let mut found = Vec::new();
     loaded::find_map(|object| {
         // libgomp has these names because it defines them, and so has LLVM's libomp, for some.
-        let is_runtime =
-            [&b"libgomp"[..], b"libomp"].iter().any(|it| object.file_name().starts_with(it));
+        let is_runtime = object.is_named(&["libgomp", "libomp"]);
         let offloading = Offloading::of((!is_runtime).then(|| object.dynamic_strings())?);
         found.extend(offloading.has_regions.then_some((object, offloading)));
         None::<()>

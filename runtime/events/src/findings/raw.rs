@@ -37,6 +37,13 @@ pub struct SourcePlace {
     pub line: u32,
 }
 
+impl SourcePlace {
+    /// The line of a construct, if the compiler has given it.
+    pub fn of(site: crate::Site<'_>) -> Option<Self> {
+        site.place().map(|(file, line)| Self { file: file.into(), line })
+    }
+}
+
 /// The mapping or allocation that a mistake concerns.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Variable {

@@ -16,16 +16,16 @@ pub(crate) struct RunningConstruct<'a> {
     pub(crate) region: Option<HostAddr>,
 }
 
-pub(crate) fn place_of(site: Site<'_>) -> Option<SourcePlace> {
-    site.place().map(|(file, line)| SourcePlace { file: file.into(), line })
-}
-
 pub(crate) fn name_of(name: VariableName<'_>) -> Option<String> {
     name.expression().map(Into::into)
 }
 
 pub(crate) fn variable_of(mapping: &MappingView<'_>) -> Variable {
-    Variable { name: name_of(mapping.name), bytes: mapping.len, mapped_at: place_of(mapping.site) }
+    Variable {
+        name: name_of(mapping.name),
+        bytes: mapping.len,
+        mapped_at: SourcePlace::of(mapping.site),
+    }
 }
 
 /// Finds what the raw finding's allocation holds: a mapping, or else one that `construct` has just ended.
@@ -56,7 +56,7 @@ pub(super) fn name_variable(raw: &mut RawFinding, construct: Option<&RunningCons
         ([], [item, others @ ..]) => Some(Variable {
             name: name_of(item.name).filter(|_| others.is_empty()),
             bytes,
-            mapped_at: place_of(construct.site),
+            mapped_at: SourcePlace::of(construct.site),
         }),
         ([], []) => None,
     };
@@ -79,7 +79,7 @@ impl RunningConstruct<'_> {
 
     pub(super) fn describe(&self, raw: &mut RawFinding) {
         raw.device = raw.device.or(self.device.try_into().ok());
-        raw.construct = raw.construct.take().or_else(|| place_of(self.site));
+        raw.construct = raw.construct.take().or_else(|| SourcePlace::of(self.site));
         raw.launched = self.region.and_then(|region| runtime().kernel_name(region));
         if let (Kind::HostPointerOnDevice, Some(address)) = (raw.kind, raw.address) {
             raw.host_pointers = pointers::leading_to(address, self.device, self.items);

@@ -57,7 +57,7 @@ struct Seen {
     /// Their causes, where those are known.
     causes: BTreeSet<String>,
     /// The constructs whose kernels have had a race between their threads.
-    racy: Vec<SourcePlace>,
+    racy: HashSet<SourcePlace>,
     /// The constructs whose source shows that they leave no result in a scalar.
     without_results: HashSet<SourcePlace>,
     /// The starts of the allocations that the checker has caught a kernel writing outside of. The damage
@@ -96,9 +96,7 @@ pub(crate) fn report(mut raw: RawFinding) -> bool {
             seen.overrun.insert(allocation.start);
         }
     }
-    let racy =
-        raw.construct.clone().filter(|it| raw.kernel_race.is_some() && !seen.racy.contains(it));
-    seen.racy.extend(racy);
+    seen.racy.extend(raw.kernel_race.and_then(|_| raw.construct.clone()));
     let origin = Origin::of(&raw);
     let is_finding = match seen.origins.get(&origin) {
         Some(is_finding) => *is_finding,

@@ -204,9 +204,13 @@ fn finding_for(cause: &Cause) -> Option<RawFinding> {
 #[inline]
 pub(crate) fn check_scalars(construct: &RunningConstruct<'_>) {
     static CHECKED: Mutex<BTreeSet<HostAddr>> = Mutex::new(BTreeSet::new());
-    if checker::is_checked_run() && construct.region.is_some_and(|it| lock(&CHECKED).insert(it)) {
+    if checker::is_checked_run()
+        && construct.region.is_some_and(|it| lock(&CHECKED).insert(it))
+        && let implicit_scalars = construct.implicit_scalars()
+        && !implicit_scalars.is_empty()
+    {
         let mut raw = RawFinding { callers: Stack::of_caller(), ..RawFinding::default() };
         construct.describe(&mut raw);
-        explain::suspect(RawFinding { implicit_scalars: construct.implicit_scalars(), ..raw });
+        explain::suspect(RawFinding { implicit_scalars, ..raw });
     }
 }

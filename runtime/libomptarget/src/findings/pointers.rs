@@ -37,7 +37,7 @@ fn named(name: VariableName<'_>) -> Option<HostPointer> {
 pub(super) fn leading_to(address: usize, device: i64, items: &[MapItem<'_>]) -> Vec<HostPointer> {
     let mut earlier = Vec::new();
     runtime().visit_mappings(device, |it| {
-        let mapped_at = it.site.place().map(|(file, line)| SourcePlace { file: file.into(), line });
+        let mapped_at = SourcePlace::of(it.site);
         let pointer = named(it.name).map(|it| HostPointer { mapped_at, was_present: true, ..it });
         earlier.push((it.host.0..it.host.0 + it.len, pointer));
     });

@@ -58,8 +58,7 @@ impl<P: Program> Engine<P> {
         match (event, construct.as_mut()) {
             (Numbered(_), _) => is_followed.into_iter().for_each(|it| it.store(true, Relaxed)),
             (Began(directive, site, items), _) => {
-                let site = site.place().map(|(file, line)| SourcePlace { file: file.into(), line });
-                let mut clauses = Clauses::new(directive, site, &items);
+                let mut clauses = Clauses::new(directive, SourcePlace::of(site), &items);
                 if directive == Directive::EnterData {
                     clauses.callers = self.stack();
                 }
