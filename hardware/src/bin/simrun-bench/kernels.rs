@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use crate::runtimes::{Bench, OURS, duration, numbers};
 use crate::speed::workloads_of;
@@ -15,32 +16,48 @@ const BUILDS: [(&str, &[&str]); 4] = [
     ("With `--check`", &["--gpu", "--check"]),
 ];
 
+/// The index of the plain build for the virtual GPU.
+const GPU: usize = 2;
+
 pub fn print(bench: &Bench, only: &[String]) -> Result<()> {
     let program = |build: usize| format!("kernels-{build}");
     for (build, (_, options)) in BUILDS.iter().enumerate() {
         bench.build_with_simrun("kernels", &[options, &["-lm"][..]].concat(), &program(build))?;
     }
+    let titles = BUILDS.map(|(title, _)| title).join(" | ");
     println!(
-        "| Each launch | {} |\n|---|--:|--:|--:|--:|",
-        BUILDS.map(|(title, _)| title).join(" | ")
+        "| Each launch | {titles} | The GPU on one core, against all |\n|---|--:|--:|--:|--:|--:|"
     );
     let (workloads, mut products) = (workloads_of(bench, &program(0), only)?, [1.0; BUILDS.len()]);
     for name in &workloads {
-        let measure =
-            |build| Ok(numbers(bench.command(OURS[0], 1, &program(build)).arg(name))?.pop());
-        let times = bench.best([0, 1, 2, 3], measure)?.into_iter().collect::<Option<Vec<_>>>();
+        let run = |build| Ok(numbers(bench.command(OURS[0], 1, &program(build)).arg(name))?.pop());
+        let measure = |(build, has_all_cores)| {
+            if has_all_cores { run(build) } else { on_one_core(|| run(build)) }
+        };
+        let cases = [(0, true), (1, true), (GPU, true), (3, true), (GPU, false)];
+        let times = bench.best(cases, measure)?.into_iter().collect::<Option<Vec<_>>>();
         let times = times.with_context(|| format!("{name} fails"))?;
         print!("| {name} | {} |", duration(times[0]));
-        for (time, product) in times.iter().zip(&mut products).skip(1) {
-            *product *= time / times[0];
-            print!(" {:.1}× |", time / times[0]);
+        for ((time, base), product) in times[1..].iter().zip([0, 0, 0, GPU]).zip(&mut products) {
+            *product *= time / times[base];
+            print!(" {:.1}× |", time / times[base]);
         }
         println!();
     }
     let means =
         products.map(|product| format!("{:.1}×", product.powf(1.0 / workloads.len() as f64)));
-    println!("| Geometric mean | | {} |", means[1..].join(" | "));
+    println!("| Geometric mean | | {} |", means.join(" | "));
     Ok(())
+}
+
+/// Runs `work` while this thread, and any program that it starts, may use only one processor.
+fn on_one_core<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (allowed, mut one) = (sched_getaffinity(None)?, CpuSet::new());
+    one.set(sched_getcpu());
+    sched_setaffinity(None, &one)?;
+    let outcome = work();
+    sched_setaffinity(None, &allowed)?;
+    outcome
 }
 
 /// Compares the virtual GPU with Oclgrind, which interprets OpenCL. That takes long, so it runs once.
