@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use serde::Deserialize;
 use simrun_plugin_api::{DeviceAddr, HostAddr, Reporter};
 use simrun_sys::loaded;
+use smallvec::SmallVec;
 
 use crate::findings::SourceFrame;
 use crate::{Event, VERSION};
@@ -72,7 +73,9 @@ impl Checker {
 
     /// Passes an event to the checker.
     pub fn send(&self, event: &Event<'_>, runtime: &'static Runtime) {
-        let bytes = postcard::to_allocvec(event).expect("every event has an encoding");
+        // The checker follows each allocation, so those of a growing vector would cost more than the event.
+        let bytes = postcard::to_extend(event, SmallVec::<[u8; 512]>::new())
+            .expect("every event has an encoding");
         // SAFETY: the bytes are valid for their length.
         unsafe { (self.event)(bytes.as_ptr(), bytes.len(), runtime) }
     }
