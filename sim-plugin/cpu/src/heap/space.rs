@@ -252,7 +252,7 @@ impl Space {
     /// written.
     ///
     /// A small page that two processes share costs nearly three times as much as a private one. Without
-    /// this, BabelStream on large arrays takes a third longer.
+    /// this, BabelStream on large arrays takes nearly half as long again.
     pub fn use_huge_pages(&self, bytes: Range<usize>) {
         self.with_part(&bytes, |part, bytes| part.use_huge_pages(bytes));
     }

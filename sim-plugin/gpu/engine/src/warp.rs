@@ -227,7 +227,7 @@ pub(crate) struct Warp<'g> {
     pub(crate) state: WarpState,
     /// The lanes that have not ended.
     live: Mask,
-    /// All groups but the one that is running.
+    /// All groups but the one that is running. Each has lanes of its own, which limits their number.
     groups: ArrayVec<Group<'g>, LANES>,
     /// How many more times it may go round a loop in this turn.
     pub(crate) loops: usize,
@@ -366,10 +366,10 @@ impl<'g> Warp<'g> {
 
     /// Makes some groups ready. Says whether there were any.
     fn wake(&mut self, is_wanted: impl Fn(Status) -> bool) -> bool {
-        let (woken, others): (ArrayVec<_, LANES>, _) =
-            self.groups.drain(..).partition(|it| is_wanted(it.status));
+        let woken: SmallVec<[_; 4]> =
+            self.groups.iter().filter(|it| is_wanted(it.status)).cloned().collect();
+        self.groups.retain(|it| !is_wanted(it.status));
         let has_any = !woken.is_empty();
-        self.groups = others;
         woken.into_iter().for_each(|group| self.park(Group { status: Status::Ready, ..group }));
         has_any
     }
