@@ -333,9 +333,34 @@ unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
 extern "C" fn inline_check(check: &mut InlineCheck) -> bool {
     // Where kernels run in the program, an image is loaded before its device has any memory.
     shared_file();
-    let fallback = (crate::instrumentation::device::after_inline_check as *const ()).addr();
+    let fallback = (after_inline_check as *const ()).addr();
     let code = device().and_then(|checker| checker.machine_code(check, fallback));
     code.map(|code| check.code[..code.len()].copy_from_slice(&code)).is_some()
+}
+
+/// Where an inline check jumps to if it cannot pass an access, with the arguments of `body`.
+///
+/// To an unwinder it looks as if the kernel had called it. It jumps back, since the processor would
+/// mispredict a return that no call has led to.
+#[unsafe(naked)]
+unsafe extern "C" fn after_inline_check() {
+    extern "C" fn body(address: usize, caller: usize, len: usize, is_write: bool) {
+        if let Some(checker) = device() {
+            checker.access(Access::new(address, len, is_write, caller));
+        }
+    }
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rsi",
+        "push rsi",
+        ".cfi_def_cfa_offset 16",
+        "call {body}",
+        "pop rsi",
+        "pop rsi",
+        "jmp rsi",
+        ".cfi_endproc",
+        body = sym body,
+    )
 }
 
 /// A forked child gets devices of its own, so it starts with no record of any. If another thread held

@@ -46,41 +46,11 @@ pub mod device {
         }
     }
 
-    /// Where an inline check jumps to if it cannot pass an access, with the arguments of `body`.
-    ///
-    /// To an unwinder it looks as if the kernel had called it. It jumps back, since the processor would
-    /// mispredict a return that no call has led to.
-    #[unsafe(naked)]
-    pub unsafe extern "C" fn after_inline_check() {
-        extern "C" fn body(address: usize, caller: usize, len: usize, is_write: bool) {
-            access(Access::new(address, len, is_write, caller));
-        }
-        std::arch::naked_asm!(
-            ".cfi_startproc",
-            "push rsi",
-            "push rsi",
-            ".cfi_def_cfa_offset 16",
-            "call {body}",
-            "pop rsi",
-            "pop rsi",
-            "jmp rsi",
-            ".cfi_endproc",
-            body = sym body,
-        )
-    }
-
-    /// Atomic operations come here too, and so do the long vectors of `simd` loops.
+    /// Atomic operations come here, and so do the long vectors of `simd` loops.
     #[inline(always)]
     pub fn access(access: Access) {
-        match access.len {
-            1 => access_of::<1>(access),
-            2 => access_of::<2>(access),
-            4 => access_of::<4>(access),
-            8 => access_of::<8>(access),
-            16 => access_of::<16>(access),
-            32 => access_of::<32>(access),
-            64 => access_of::<64>(access),
-            _ => _ = device().inspect(|checker| checker.access(access)),
+        if let Some(checker) = device() {
+            checker.access(access);
         }
     }
 

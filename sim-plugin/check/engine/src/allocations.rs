@@ -11,8 +11,8 @@ use simrun_sys::{PAGE, lock};
 use crate::device::SharedMemory;
 use crate::mapping::Mapping;
 use crate::platform::Platform;
-use crate::shadow::state::HOST_NEWER;
 use crate::shadow::{AddressSpace, SpaceId};
+use crate::state::HOST_NEWER;
 
 /// How many freed allocations are remembered by name.
 const REMEMBERED: usize = 4096;

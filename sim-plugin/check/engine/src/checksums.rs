@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 use std::ops::Range;
 
 use crate::shadow::WORD;
-use crate::shadow::state::{DEVICE_NEWER, HOST_WROTE};
+use crate::state::{DEVICE_NEWER, HOST_WROTE};
 
 const NOT_TAKEN: u16 = 0;
 

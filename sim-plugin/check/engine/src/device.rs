@@ -14,13 +14,14 @@ use simrun_events::checker::InlineCheck;
 use simrun_events::findings::{Frame, Kind, Stack};
 use simrun_sys::{PAGE, lock, unpoisoned};
 
+use crate::inline::{self, Places};
 use crate::platform::{Access, FindingKey, Platform, Reported};
 use crate::runs::{Recorder, Run};
-use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
 use crate::shadow::{
     AddressSpace, Nearby, Piece, ShadowMemory, SpaceId, Storage, WORD, authors_at,
 };
-use crate::summary::{self, Line, Places};
+use crate::state::{self, DEVICE_NEWER, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
+use crate::summary::{self, Line};
 
 /// What kernels leave for the program. Zeros are an empty log.
 #[repr(C)]
@@ -147,11 +148,11 @@ impl<P: Platform> DeviceChecker<P> {
     pub fn machine_code(&self, check: &InlineCheck, fallback: usize) -> Option<Vec<u8>> {
         let is_recording = offset_of!(KernelLog, is_recording) as i32 - LOG_BYTES as i32;
         let (table, start) = (self.space.make_table().ok()?, self.space.memory.start());
-        Some(summary::machine_code(&Places { table, start, is_recording }, check, fallback))
+        Some(inline::machine_code(&Places { table, start, is_recording }, check, fallback))
     }
 
     /// Checks an access whose length is `N`, at most 64. It handles a correct access with one load of its
-    /// summary or its states, and leaves all else to [`Self::access`].
+    /// summary or its states, and leaves all else to the slow path.
     #[inline(always)]
     pub fn access_of<const N: usize>(&self, access: Access) {
         let Access { address, is_write, is_atomic, caller, .. } = access;
@@ -200,11 +201,26 @@ impl<P: Platform> DeviceChecker<P> {
         is_write: bool,
         is_atomic: bool,
     ) {
-        self.access(Access { is_atomic, ..Access::new(address, len, is_write, caller) });
+        self.access_in_full(Access { is_atomic, ..Access::new(address, len, is_write, caller) });
     }
 
-    /// Checks an access of any length.
+    /// Checks an access of any length, by the fast path if it has one.
+    #[inline(always)]
     pub fn access(&self, access: Access) {
+        match access.len {
+            1 => self.access_of::<1>(access),
+            2 => self.access_of::<2>(access),
+            4 => self.access_of::<4>(access),
+            8 => self.access_of::<8>(access),
+            16 => self.access_of::<16>(access),
+            32 => self.access_of::<32>(access),
+            64 => self.access_of::<64>(access),
+            _ => self.access_in_full(access),
+        }
+    }
+
+    #[inline(never)]
+    fn access_in_full(&self, access: Access) {
         if self.inspect(access, true) && self.is_undefined_read(access) {
             let is_real = || self.is_still_poison(access);
             self.report_if(Kind::UninitializedRead, access, access.address, is_real);

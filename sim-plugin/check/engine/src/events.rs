@@ -18,7 +18,7 @@ use crate::mapping::{DeviceCopy, Mapping};
 use crate::order::ThreadOrder;
 use crate::runs::Run;
 use crate::shadow::AddressSpace;
-use crate::shadow::state::{DEVICE_NEWER, HOST_UNDEFINED, LIVE, UNDEFINED, WRITTEN};
+use crate::state::{DEVICE_NEWER, HOST_UNDEFINED, LIVE, UNDEFINED, WRITTEN};
 use crate::{host, messages};
 
 impl<P: Program> Engine<P> {

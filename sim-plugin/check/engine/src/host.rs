@@ -11,7 +11,7 @@ use crate::mapping::Mapping;
 use crate::messages;
 use crate::order::ThreadOrder;
 use crate::platform::{Access, FindingKey};
-use crate::shadow::state::{self, DEVICE_NEWER, HOST_UNDEFINED};
+use crate::state::{self, DEVICE_NEWER, HOST_UNDEFINED};
 
 impl<P: Program> Engine<P> {
     /// Whether the engine needs to hear of an access to these host bytes, or of their release. This is

@@ -19,6 +19,7 @@ mod engine;
 mod events;
 mod history;
 mod host;
+mod inline;
 mod library;
 mod mapping;
 mod messages;
@@ -26,6 +27,7 @@ mod order;
 mod platform;
 mod runs;
 mod shadow;
+mod state;
 mod summary;
 mod table;
 #[cfg(test)]

@@ -19,7 +19,7 @@ use crate::mapping::Mapping;
 use crate::messages;
 use crate::platform::{Access, FindingKey};
 use crate::runs::Run;
-use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE, UNDEFINED};
+use crate::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE, UNDEFINED};
 
 impl<P: Program> Engine<P> {
     /// Checks a library's use of host bytes that the engine watches, for the call that returns to `caller`.

@@ -17,8 +17,8 @@ use crate::authors::HostAuthors;
 use crate::checksums::Checksums;
 use crate::clauses::Clauses;
 use crate::platform::Platform;
-use crate::shadow::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
 use crate::shadow::{AddressSpace, Piece, WORD};
+use crate::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
 
 /// The unit in which a mapping remembers where the host has written.
 const BLOCK: usize = 16 << 10;

@@ -15,7 +15,7 @@ use crate::history::{Accesses, Actor, Race, Role};
 use crate::mapping::Mapping;
 use crate::platform::Access;
 use crate::shadow::Nearby;
-use crate::shadow::state::{DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
+use crate::state::{DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
 use crate::table::Table;
 
 const WAIT_FIRST: &str =

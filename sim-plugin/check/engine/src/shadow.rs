@@ -17,63 +17,8 @@ use std::sync::{Arc, Mutex};
 
 use simrun_sys::{PAGE, lock};
 
+use crate::state;
 use crate::summary::{self, LINE, Line};
-
-/// What is known of one byte of device memory, and of its counterpart on the host.
-pub mod state {
-    use std::ops::Range;
-
-    use simrun_events::findings::POISON;
-    use simrun_sys::PAGE;
-
-    /// The byte lies in an allocation or a variable. No other bit is set without this one.
-    pub const LIVE: u8 = 1;
-    /// Nothing has written the device's byte.
-    pub const UNDEFINED: u8 = 2;
-    /// The host has changed its byte since the last copy.
-    pub const HOST_NEWER: u8 = 4;
-    /// The device has written its byte since the last copy.
-    pub const DEVICE_NEWER: u8 = 8;
-    /// The host has written its byte. The next launch finds out whether that changed it.
-    pub const HOST_WROTE: u8 = 16;
-    /// The host's byte is a copy of an undefined one.
-    pub const HOST_UNDEFINED: u8 = 32;
-    /// The state after a write on the device.
-    pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
-
-    /// Whether any of the states has any of the flags.
-    #[inline]
-    pub fn any(states: &[u8], flags: u8) -> bool {
-        states.chunks(PAGE).any(|chunk| chunk.iter().fold(0, |all, state| all | state) & flags != 0)
-    }
-
-    /// Whether all of the states have a flag.
-    pub fn all(states: &[u8], flag: u8) -> bool {
-        states.iter().fold(flag, |common, state| common & state) != 0
-    }
-
-    /// Whether the bytes whose states have `flag` still hold poison. If one does not, uninstrumented
-    /// code has written here, and it may have written the poison's value as well.
-    pub fn is_still_poison(bytes: &[u8], states: &[u8], flag: u8) -> bool {
-        states.iter().zip(bytes).all(|(state, byte)| state & flag == 0 || *byte == POISON)
-    }
-
-    /// Adds the stretches of `states` that have `flag` to `ranges`, counting offsets from `first`.
-    pub fn find_ranges(states: &[u8], flag: u8, first: usize, ranges: &mut Vec<Range<usize>>) {
-        if !any(states, flag) {
-            return;
-        }
-        let mut start = first;
-        for alike in states.chunk_by(|a, b| (a ^ b) & flag == 0) {
-            match ranges.last_mut() {
-                _ if alike[0] & flag == 0 => {}
-                Some(last) if last.end == start => last.end += alike.len(),
-                _ => ranges.push(start..start + alike.len()),
-            }
-            start += alike.len();
-        }
-    }
-}
 
 /// Which of the bytes near a load are live and defined. They show whether the load may be one piece of
 /// the copy of a struct.

@@ -4,8 +4,8 @@
 //! than copying to them. New blocks get ever higher addresses, so that an address is reused as late
 //! as possible.
 //!
-//! Opening, poisoning and closing a block take a hundred times as long as finding room for it. They are
-//! put off until a kernel or a copy could tell, which may be never.
+//! Opening, poisoning and closing a block are put off until a kernel or a copy could tell, which may be
+//! never. Without that, the benchmark's `alloc_2mib_untouched` takes over a hundred times as long.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;

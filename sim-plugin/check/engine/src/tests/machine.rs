@@ -399,16 +399,10 @@ impl<'a> Machine<'a> {
             let address = place(this, host);
             let access = Access { is_atomic, ..Access::new(address, len, is_write, caller) };
             let device = &this.devices[this.device as usize];
-            match (on_device, len) {
-                (true, 1) => device.access_of::<1>(access),
-                (true, 4) => device.access_of::<4>(access),
-                (true, 16) => device.access_of::<16>(access),
-                (true, 32) => device.access_of::<32>(access),
-                (true, _) => device.access(access),
-                _ if this.engine.watches(address, len) => {
-                    this.engine.host_access(&mut this.threads[this.thread].0, access)
-                }
-                _ => {}
+            if on_device {
+                device.access(access);
+            } else if this.engine.watches(address, len) {
+                this.engine.host_access(&mut this.threads[this.thread].0, access);
             }
             address
         };

@@ -11,7 +11,7 @@ use simrun_sys::{Mapping, PAGE};
 use super::machine::World;
 use crate::device::Kernels;
 use crate::shadow::GRANULE;
-use crate::shadow::state::{HOST_NEWER, HOST_WROTE, LIVE, UNDEFINED, WRITTEN};
+use crate::state::{HOST_NEWER, HOST_WROTE, LIVE, UNDEFINED, WRITTEN};
 use crate::summary::{LINE, OVERLAP};
 use crate::*;
 
@@ -80,7 +80,7 @@ proptest! {
             prop_assert!(allow(access.bytes()) || !is_passed());
             let line = access.address / LINE * LINE;
             let is_all_fine = allow(line..line + LINE + OVERLAP) && len <= OVERLAP;
-            if len == 4 { checker.access_of::<4>(access) } else { checker.access(access) }
+            checker.access(access);
             prop_assert!(is_passed() || !is_all_fine);
             prop_assert!(allow(access.bytes()) || !is_passed());
         }
