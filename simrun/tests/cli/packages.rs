@@ -102,6 +102,7 @@ fn both_packages_work_for_an_ordinary_user_away_from_the_checkout() {
     assert_eq!(["clap", "gimli", "logos", "proptest"].map(lists), [true, true, true, false]);
     assert!(
         licences.contains("Permission is hereby granted")
+            && licences.contains("iced project and contributors\n\nPermission is hereby granted")
             && licences.contains("Rust Standard Library")
     );
 
