@@ -333,22 +333,25 @@ unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
 extern "C" fn inline_check(check: &mut InlineCheck) -> bool {
     // Where kernels run in the program, an image is loaded before its device has any memory.
     shared_file();
-    let fallback = (after_inline_check as *const ()).addr();
+    fn fallback<const IS_WRITE: bool>(len: usize) -> unsafe extern "C" fn() {
+        match len {
+            4 => after_inline_check::<4, IS_WRITE>,
+            8 => after_inline_check::<8, IS_WRITE>,
+            _ => after_inline_check::<0, IS_WRITE>,
+        }
+    }
+    let fallback =
+        if check.is_write { fallback::<true> } else { fallback::<false> }(check.len) as usize;
     let code = device().and_then(|checker| checker.machine_code(check, fallback));
     code.map(|code| check.code[..code.len()].copy_from_slice(&code)).is_some()
 }
 
-/// Where an inline check jumps to if it cannot pass an access, with the arguments of `body`.
+/// Where an inline check jumps to if it cannot pass an access, with the arguments of [`check_in_full`].
 ///
 /// To an unwinder it looks as if the kernel had called it. It jumps back, since the processor would
 /// mispredict a return that no call has led to.
 #[unsafe(naked)]
-unsafe extern "C" fn after_inline_check() {
-    extern "C" fn body(address: usize, caller: usize, len: usize, is_write: bool) {
-        if let Some(checker) = device() {
-            checker.access(Access::new(address, len, is_write, caller));
-        }
-    }
+unsafe extern "C" fn after_inline_check<const N: usize, const IS_WRITE: bool>() {
     std::arch::naked_asm!(
         ".cfi_startproc",
         "push rsi",
@@ -359,8 +362,19 @@ unsafe extern "C" fn after_inline_check() {
         "pop rsi",
         "jmp rsi",
         ".cfi_endproc",
-        body = sym body,
+        body = sym check_in_full::<N, IS_WRITE>,
     )
+}
+
+/// The commonest lengths have versions of their own, and `N` is zero for the others.
+extern "C" fn check_in_full<const N: usize, const IS_WRITE: bool>(
+    address: usize,
+    caller: usize,
+    len: usize,
+) {
+    if let Some(checker) = device() {
+        checker.access(Access::new(address, if N == 0 { len } else { N }, IS_WRITE, caller));
+    }
 }
 
 /// A forked child gets devices of its own, so it starts with no record of any. If another thread held

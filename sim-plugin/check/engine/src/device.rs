@@ -144,7 +144,7 @@ impl<P: Platform> DeviceChecker<P> {
     }
 
     /// The machine code that passes an access by its summary, and otherwise jumps to `fallback` with the
-    /// address, the caller, the length and whether it is a store. There is none if the storage is full.
+    /// address, the caller and the length. There is none if the storage is full.
     pub fn machine_code(&self, check: &InlineCheck, fallback: usize) -> Option<Vec<u8>> {
         let is_recording = offset_of!(KernelLog, is_recording) as i32 - LOG_BYTES as i32;
         let (table, start) = (self.space.make_table().ok()?, self.space.memory.start());

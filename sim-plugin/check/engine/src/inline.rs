@@ -59,8 +59,6 @@ pub fn machine_code(places: &Places, check: &InlineCheck, fallback: usize) -> Ve
     };
     let find_caller: [&[u8]; _] = [pass_len, &[0x48, 0x8d, 0x35]]; // lea rsi, [back]
     let fall_back: [&[u8]; _] = [
-        &[0xb9], // mov ecx, …
-        &word(check.is_write.into()),
         &[0x48, 0xb8], // mov rax, …
         &fallback.to_le_bytes(),
         &[0xff, 0xe0], // jmp rax

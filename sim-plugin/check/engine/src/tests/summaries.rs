@@ -20,8 +20,8 @@ const LEN: usize = 4 * LINE;
 
 /// Whether the machine code passes an access, which has its length in a register if it `is_variable`.
 fn passes(checker: &DeviceChecker<&World>, access: Access, is_variable: bool) -> bool {
-    extern "C" fn fallback(address: usize, _: usize, len: usize, is_write: bool) -> usize {
-        address + len + usize::from(is_write)
+    extern "C" fn fallback(address: usize, _: usize, len: usize) -> usize {
+        address + len
     }
     let Access { address, len, is_write, .. } = access;
     let back = InlineCheck::CODE_BYTES;
@@ -44,7 +44,7 @@ fn passes(checker: &DeviceChecker<&World>, access: Access, is_variable: bool) ->
             address, len,
         )
     };
-    assert!([0, fallback(address, 0, len, is_write)].contains(&answer));
+    assert!([0, fallback(address, 0, len)].contains(&answer));
     answer == 0
 }
 
