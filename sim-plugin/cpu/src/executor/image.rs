@@ -60,10 +60,10 @@ impl<'a> ParsedImage<'a> {
         writable.reduce(|first, last| first.start..last.end).unwrap_or_default()
     }
 
-    /// The first segment of code, if nothing can write to it.
-    pub fn fixed_code(&self) -> Option<Range<usize>> {
+    /// The address and the bytes of the first segment of code, if nothing can write to it.
+    pub fn fixed_code(&self) -> Option<(usize, &'a [u8])> {
         let code = self.segments.iter().find(|segment| segment.executable)?;
-        (!code.writable).then(|| code.memory.clone())
+        (!code.writable).then(|| (code.memory.start, &self.bytes[code.file.clone()]))
     }
 
     /// Makes every segment with an exported variable writable. As on a GPU, the runtime may copy to

@@ -4,7 +4,8 @@
 //! any thread. Every import is reached through an indirect jump or call, and doubt counts as leaving.
 //!
 //! This exists for speed. Without it, the benchmark's `nowait_chain` takes 6 times as long with
-//! `--isolation none` (23.3 µs against 3.9 µs), because each kernel is handed to another thread.
+//! `--isolation none` (23.3 µs against 3.9 µs), because each kernel is handed to another thread. With
+//! process isolation, `empty_launch` takes twice as long, because each kernel gets a team.
 
 use std::collections::HashSet;
 
@@ -15,19 +16,22 @@ const MOST_INSTRUCTIONS: usize = 5000;
 
 /// Whether all that can run from the offset `entry` lies in `code`.
 pub fn stays_within(code: &[u8], entry: usize) -> bool {
-    exits(code, entry, |_| false).is_some_and(|exits| exits.is_empty())
+    only_calls(code, entry, |_| false, |_| false).is_some()
 }
 
-/// The ways out of `code` from the offset `entry`, if all are jumps through pointers at fixed places, as
-/// calls of imports are. Each is given as the pointer's offset from the start of `code`, wrapping around.
+/// Succeeds if the only ways out of `code` from the offset `entry` are jumps through pointers at fixed
+/// places, as calls of imports are, and each pointer `is_allowed`. That gets the pointer's offset from the
+/// start of `code`, wrapping around.
+///
 /// A function whose address is taken counts as called, since an import may call it back. A jump to an
 /// offset that `comes_back` goes on with the next instruction.
-pub(crate) fn exits(
+pub(crate) fn only_calls(
     code: &[u8],
     entry: usize,
+    is_allowed: impl Fn(usize) -> bool,
     comes_back: impl Fn(usize) -> bool,
-) -> Option<Vec<usize>> {
-    let (mut seen, mut open, mut exits) = (HashSet::new(), vec![entry], Vec::new());
+) -> Option<()> {
+    let (mut seen, mut open) = (HashSet::new(), vec![entry]);
     while let Some(at) = open.pop() {
         if !seen.insert(at) {
             continue;
@@ -36,7 +40,9 @@ pub(crate) fn exits(
         let (next, target) =
             (instruction.next_ip() as usize, instruction.near_branch_target() as usize);
         match (instruction.flow_control(), instruction.mnemonic()) {
-            (FlowControl::IndirectBranch, _) => exits.push(fixed_place(&instruction)?),
+            (FlowControl::IndirectBranch, _) => {
+                is_allowed(fixed_place(&instruction)?).then_some(())?
+            }
             (_, Mnemonic::Lea) => open.extend(
                 fixed_place(&instruction).filter(|it| *it < code.len()).into_iter().chain([next]),
             ),
@@ -55,11 +61,11 @@ pub(crate) fn exits(
             _ => return None,
         }
     }
-    Some(exits)
+    Some(())
 }
 
 /// The pointer that the code at an offset jumps through, if that is all that it does, as the linker's stub
-/// for an import. It is given as an exit is.
+/// for an import. It is given as an offset from the start of `code`.
 pub(crate) fn import_at(code: &[u8], at: usize) -> Option<usize> {
     let instruction = instruction_at(code, at)?;
     match instruction.mnemonic() {
@@ -110,15 +116,19 @@ mod tests {
     fn a_function_whose_address_is_taken_adds_its_exits() {
         // lea rdi, [the last jump]; jmp [rip + 0x100]; jmp [rip + 0x200]
         let code = b"\x48\x8d\x3d\x06\0\0\0\xff\x25\0\x01\0\0\xff\x25\0\x02\0\0";
-        assert_eq!(exits(code, 0, |_| false), Some(vec![0x10d, 0x213]));
-        assert_eq!(exits(code, 7, |_| false), Some(vec![0x10d]));
+        let passes = |entry, allowed: &[usize]| {
+            only_calls(code, entry, |it| allowed.contains(&it), |_| false).is_some()
+        };
+        assert!(passes(0, &[0x10d, 0x213]) && passes(7, &[0x10d]));
+        assert!(!passes(0, &[0x10d]) && !passes(7, &[0x213]));
     }
 
     #[test]
     fn the_code_after_an_inline_check_is_followed() {
         // jmp 0x1005; jmp [rip + 0x100]
         let code = b"\xe9\0\x10\0\0\xff\x25\0\x01\0\0";
-        assert_eq!(exits(code, 0, |target| target == 0x1005), Some(vec![0x10b]));
-        assert_eq!(exits(code, 0, |_| false), None);
+        let passes =
+            |import, check| only_calls(code, 0, |it| it == import, |it| it == check).is_some();
+        assert!(passes(0x10b, 0x1005) && !passes(0, 0x1005) && !passes(0x10b, 0));
     }
 }

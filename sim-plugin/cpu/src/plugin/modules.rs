@@ -1,7 +1,6 @@
 //! The program's record of the images on a device.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -31,8 +30,8 @@ struct Module {
     origin: String,
     base: usize,
     openmp: OpenMpUse,
-    /// Its code, from `base`, if that is in this process.
-    code: Option<Range<usize>>,
+    /// The address of its code and a copy of that, if any of it uses libomp.
+    code: Option<(usize, Vec<u8>)>,
     exports: HashMap<String, Symbol>,
     variables: Vec<usize>,
     _data: Option<SharedData>,
@@ -96,12 +95,13 @@ impl Modules {
                 variables.push(start);
             }
         });
+        let code = parsed.fixed_code().filter(|_| loaded.openmp != OpenMpUse::None);
         let mut modules = lock(&self.loaded);
         let module = Module {
             origin: origin.into(),
             base: loaded.base,
             openmp: loaded.openmp,
-            code: parsed.fixed_code().filter(|_| matches!(engine, Engine::InProgram(_))),
+            code: code.map(|(address, code)| (loaded.base.wrapping_add(address), code.to_vec())),
             exports: parsed.exports().map(|(name, symbol)| (name.into(), symbol)).collect(),
             variables,
             _data: data,
@@ -147,15 +147,12 @@ impl Modules {
 impl Module {
     /// What one of its kernels may do with libomp.
     fn openmp_use_of(&self, kernel: usize) -> OpenMpUse {
-        let stays = |code: &Range<usize>| {
-            let start = self.base.wrapping_add(code.start);
-            // SAFETY: the runtime asks for kernels only while their image is loaded.
-            let bytes = unsafe { std::slice::from_raw_parts(start as *const u8, code.len()) };
-            stays_within(bytes, kernel.wrapping_sub(start))
-        };
-        let stays_in_image =
-            self.openmp != OpenMpUse::None && self.code.as_ref().is_some_and(stays);
-        if stays_in_image { OpenMpUse::None } else { self.openmp }
+        match &self.code {
+            Some((start, code)) if stays_within(code, kernel.wrapping_sub(*start)) => {
+                OpenMpUse::None
+            }
+            _ => self.openmp,
+        }
     }
 
     /// The address and size of an export.

@@ -73,8 +73,8 @@ fn calls_only_agnostic_routines(function: usize) -> bool {
     let Some(segment) = segment_of(function) else { return false };
     // SAFETY: the function is running, so its image stays loaded.
     let code = unsafe { std::slice::from_raw_parts(segment.start as *const u8, segment.len()) };
-    let is_agnostic = |offset: &usize| {
-        let pointer = segment.start.wrapping_add(*offset);
+    let is_agnostic = |offset: usize| {
+        let pointer = segment.start.wrapping_add(offset);
         let is_readable =
             segment_of(pointer).is_some_and(|it| pointer + size_of::<usize>() <= it.end);
         // SAFETY: the word lies in a loaded segment.
@@ -88,6 +88,5 @@ fn calls_only_agnostic_routines(function: usize) -> bool {
         loaded::containing(target)
             .is_some_and(|it| it.loaded_segments().last() == it.segment_at(target))
     };
-    let exits = reach::exits(code, function - segment.start, is_inline_check);
-    exits.is_some_and(|exits| exits.iter().all(is_agnostic))
+    reach::only_calls(code, function - segment.start, is_agnostic, is_inline_check).is_some()
 }
