@@ -145,7 +145,9 @@ impl Loader {
 
     pub(crate) fn kernel<'a>(&self, device: Active<'a>, region: HostAddr) -> Result<Kernel<'a>> {
         let lookup = self.lookup.read();
-        let (module, symbol) = lookup.regions.get(&region).ok_or(Cause::UnknownRegion)?;
+        let Some((module, symbol)) = lookup.regions.get(&region) else {
+            return Err(Cause::UnknownRegion.into());
+        };
         Ok(Kernel { device, module: Some(module.clone()), symbol: *symbol })
     }
 

@@ -50,7 +50,7 @@ pub struct InlineCheck {
 
 impl InlineCheck {
     /// The room for the code.
-    pub const CODE_BYTES: usize = 128;
+    pub const CODE_BYTES: usize = 192;
 }
 
 /// What the checker needs of the runtime.

@@ -169,12 +169,13 @@ impl<P: Platform> DeviceChecker<P> {
         }
         // SAFETY: a granule's states are followed by a page of zeros.
         let states = unsafe { state.read() };
-        let watched = if is_write { LIVE } else { LIVE | UNDEFINED | HOST_NEWER };
-        let is_live = all_are(&states, watched, LIVE);
+        let (mask, bits) = state::settled_for(is_write);
+        let is_settled = all_are(&states, mask, bits);
+        let is_live = is_settled || is_write && all_are(&states, LIVE, LIVE);
         if !is_live && (is_heap || !all_are(&states, u8::MAX, 0)) {
             return slow_path();
         }
-        if is_live && is_write && !all_are(&states, u8::MAX, WRITTEN) {
+        if is_live && !is_settled {
             // SAFETY: all these states are live, so they lie in the granule.
             unsafe {
                 state.write([WRITTEN; N]);

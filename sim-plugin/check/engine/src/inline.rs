@@ -3,7 +3,8 @@
 use simrun_events::checker::InlineCheck;
 
 use crate::shadow::{GRANULE, IS_HEAP, SUMMARIES, TABLE_LEN};
-use crate::summary::{LINE, OVERLAP, flag_for};
+use crate::state;
+use crate::summary::{IS_MADE, LINE, OVERLAP, flag_for};
 
 /// Where the machine code finds the shadow memory of one address space.
 pub struct Places {
@@ -14,10 +15,17 @@ pub struct Places {
     pub is_recording: i32,
 }
 
+/// The length of a part of the code. Unless it is empty, the distance to the instruction after the call
+/// follows it.
+fn len_of(part: &[&[u8]]) -> u8 {
+    if part.is_empty() { 0 } else { (part.concat().len() + size_of::<i32>()) as u8 }
+}
+
 /// The x86-64 code for one access, as [`InlineCheck`] describes it.
 ///
-/// It does what `AddressSpace::state` and `Line::has` do. An address that is too large for
-/// the table may pass as another, but the access itself then faults.
+/// It does what `AddressSpace::state` and `Line::has` do. An address that is too large for the table may
+/// pass as another, but the access itself then faults. Where the summary has been made and says no, as
+/// for a small object, an access of up to eight bytes can still pass by its own states.
 pub fn machine_code(places: &Places, check: &InlineCheck, fallback: usize) -> Vec<u8> {
     let word = |value: usize| (value as u32).to_le_bytes();
     let find_granule: [&[u8]; _] = [
@@ -31,6 +39,30 @@ pub fn machine_code(places: &Places, check: &InlineCheck, fallback: usize) -> Ve
         &[0x48, 0x85, 0xc0],       // test rax, rax
         &[0x0f, 0x84],             // jz back
     ];
+    let (mask, bits) = state::settled_for(check.is_write);
+    let spread =
+        |byte: u8| std::array::from_fn::<_, 8, _>(|index| if index < check.len { byte } else { 0 });
+    let compare_states: [&[u8]; _] = [
+        &[0x89, 0xfa], // mov edx, edi
+        &[0x81, 0xe2], // and edx, …
+        &word(GRANULE - 1),
+        &[0x48, 0x01, 0xc8], // add rax, rcx
+        &[0x48, 0xb9],       // mov rcx, …
+        &spread(mask),
+        &[0x48, 0x23, 0x0c, 0x10], // and rcx, [rax + rdx]
+        &[0x48, 0xba],             // mov rdx, …
+        &spread(bits),
+        &[0x48, 0x39, 0xd1], // cmp rcx, rdx
+        &[0x0f, 0x84],       // je back
+    ];
+    let test_states: [&[u8]; _] = [
+        &[0xf6, 0x84, 0x10], // test byte [rax + rdx + …], …
+        &word(SUMMARIES),
+        &[IS_MADE],
+        &[0x74, len_of(&compare_states)], // jz to the fallback
+        &compare_states.concat(),
+    ];
+    let test_states = if (1..=8).contains(&check.len) { &test_states[..] } else { &[] };
     let test_summary: [&[u8]; _] = [
         &[0x48, 0x83, 0xe0, !IS_HEAP as u8], // and rax, …
         &[0x89, 0xfa],                       // mov edx, edi
@@ -43,17 +75,16 @@ pub fn machine_code(places: &Places, check: &InlineCheck, fallback: usize) -> Ve
         &[0x80, 0xb9],       // cmp byte [rcx + …], 0
         &places.is_recording.to_le_bytes(),
         &[0],
-        &[0x75, 14],         // jne to the fallback
-        &[0xf6, 0x84, 0x10], // test byte [rax + rdx + …], …
+        &[0x75, 14 + len_of(test_states)], // jne to the fallback
+        &[0xf6, 0x84, 0x10],               // test byte [rax + rdx + …], …
         &word(SUMMARIES),
         &[flag_for(check.is_write)],
         &[0x0f, 0x85], // jnz back
     ];
-    let passing =
-        [find_granule.concat(), test_summary.concat()].concat().len() + 2 * size_of::<i32>();
+    let passing = len_of(&find_granule) + len_of(&test_summary);
     let (test_len, pass_len): (&[u8], &[u8]) = match check.len {
         // cmp rsi, …; ja to the fallback; and there: mov rdx, rsi
-        0 => (&[0x48, 0x83, 0xfe, OVERLAP as u8, 0x77, passing as u8], &[0x48, 0x89, 0xf2]),
+        0 => (&[0x48, 0x83, 0xfe, OVERLAP as u8, 0x77, passing], &[0x48, 0x89, 0xf2]),
         // mov edx, …
         len => (&[], &[0xba, len as u8, 0, 0, 0]),
     };
@@ -64,8 +95,10 @@ pub fn machine_code(places: &Places, check: &InlineCheck, fallback: usize) -> Ve
         &[0xff, 0xe0], // jmp rax
     ];
     let mut code = test_len.to_vec();
-    // Each of these ends in the distance to the instruction after the call.
-    for part in [&find_granule[..], &test_summary, &find_caller] {
+    for part in [&find_granule[..], &test_summary, test_states, &find_caller]
+        .into_iter()
+        .filter(|it| !it.is_empty())
+    {
         code.extend(part.concat());
         code.extend((check.back - (code.len() + size_of::<i32>()) as i32).to_le_bytes());
     }

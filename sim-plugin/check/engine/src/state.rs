@@ -20,6 +20,12 @@ pub const HOST_UNDEFINED: u8 = 32;
 /// The state after a write on the device.
 pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
 
+/// A mask, and the bits in it of each state that a kernel's access finds right and leaves as it is.
+#[inline(always)]
+pub const fn settled_for(is_write: bool) -> (u8, u8) {
+    if is_write { (u8::MAX, WRITTEN) } else { (LIVE | UNDEFINED | HOST_NEWER, LIVE) }
+}
+
 /// Whether any of the states has any of the flags.
 #[inline]
 pub fn any(states: &[u8], flags: u8) -> bool {

@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::*};
 
-use crate::state::{HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
+use crate::state;
 
 /// The bytes that share a summary.
 pub const LINE: usize = 512;
@@ -27,7 +27,7 @@ const MAY_READ: u8 = 1;
 /// A store to any of them is no mistake, and changes no state.
 const MAY_WRITE: u8 = 2;
 /// It has not been forgotten, and the bits above hold the lowest of its launch's number.
-const IS_MADE: u8 = 4;
+pub const IS_MADE: u8 = 4;
 const LAUNCH_SHIFT: u32 = 3;
 
 /// The flag of the summaries under which an access needs no check.
@@ -80,12 +80,11 @@ impl Line<'_> {
         // SAFETY: threads share the states as they share the bytes that those describe.
         let states = unsafe { &*self.states.get() };
         let (all, any) = states.iter().fold((u8::MAX, 0), |(all, any), it| (all & it, any | it));
-        if all == WRITTEN && any == WRITTEN || any == 0 && !is_heap {
-            MAY_READ | MAY_WRITE
-        } else if all & LIVE != 0 && any & (UNDEFINED | HOST_NEWER) == 0 {
-            MAY_READ
-        } else {
-            0
-        }
+        let flag_if_settled = |is_write: bool| {
+            let (mask, bits) = state::settled_for(is_write);
+            let is_settled = all & mask == bits && any & mask == bits || any == 0 && !is_heap;
+            if is_settled { flag_for(is_write) } else { 0 }
+        };
+        flag_if_settled(false) | flag_if_settled(true)
     }
 }

@@ -60,7 +60,7 @@ proptest! {
     fn an_access_passes_only_if_its_states_allow_it(steps in vec(
         (
             prop::option::weighted(0.3, (offset(), select(&[1, 8, 600]), select(&[0, LIVE, WRITTEN, WRITTEN, LIVE | UNDEFINED, LIVE | HOST_NEWER, LIVE | HOST_WROTE]))),
-            (offset(), select(&[1, 4, 16, 64, 65]), any::<bool>(), any::<bool>()),
+            (offset(), select(&[1, 2, 4, 8, 16, 64, 65]), any::<bool>(), any::<bool>()),
         ),
         1..30,
     )) {
@@ -80,8 +80,9 @@ proptest! {
             prop_assert!(allow(access.bytes()) || !is_passed());
             let line = access.address / LINE * LINE;
             let is_all_fine = allow(line..line + LINE + OVERLAP) && len <= OVERLAP;
+            let is_short_and_fine = allow(access.bytes()) && len <= 8 && !is_variable;
             checker.access(access);
-            prop_assert!(is_passed() || !is_all_fine);
+            prop_assert!(is_passed() || !(is_all_fine || is_short_and_fine));
             prop_assert!(allow(access.bytes()) || !is_passed());
         }
     }
@@ -97,6 +98,10 @@ fn memory_without_states_passes_and_recording_lets_nothing_else_pass() {
     checker.access(access);
     assert!(passes(&checker, access, false));
     assert!(kernels.start_recording(&shared, Duration::ZERO));
+    let last = Access { address: START + LEN - 8, ..access };
+    checker.access(last);
+    checker.access(Access { len: 3, ..last });
+    assert!(!passes(&checker, last, false));
     assert!(!passes(&checker, access, false) && !passes(&checker, access, true));
     assert!(passes(&checker, Access { address: START + GRANULE, ..access }, false));
 }
