@@ -22,7 +22,8 @@ const PACKAGES: &[(&str, &str)] = &[
     ("simrun-check", "libsimrun_check.so"),
     ("simrun-mpi", "libsimrun_mpi.so"),
     ("simrun-plugin-sim", "simrun-device"),
-    ("simrun-libomptarget", "simrun-explain"),
+    ("simrun-explain", "simrun-explain"),
+    ("simrun-cubin", "simrun-cubin"),
 ];
 
 /// The virtual GPU's driver as cargo names it. In the folder it has the name of NVIDIA's.

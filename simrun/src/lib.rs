@@ -74,12 +74,6 @@ enum Command {
     Devices(DeviceOptions),
     /// Print the shell commands that make any launcher use Simrun's runtime
     Env(DeviceOptions),
-    /// Keep PTX in an object file, in place of NVIDIA's assembler
-    #[command(hide = true)]
-    Ptxas,
-    /// Link such files into an image for the virtual GPU, in place of NVIDIA's linker
-    #[command(hide = true)]
-    Nvlink,
     /// Write the runtime folder, man pages and completions below a package's prefix
     #[command(hide = true)]
     Stage { prefix: PathBuf },
@@ -105,7 +99,7 @@ pub fn main() -> ExitCode {
 fn run() -> anyhow::Result<ExitCode> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
     // The compiler's arguments, `--help` and `--` among them, are none of the parser's business.
-    let compilers = ["cc", "c++", "fc", "ptxas", "nvlink"];
+    let compilers = ["cc", "c++", "fc"];
     let is_compiler = words.get(1).is_some_and(|word| compilers.iter().any(|name| word == name));
     let compiler_args = if is_compiler { words.split_off(2) } else { Vec::new() };
     let arguments = Arguments::parse_from(words);
@@ -116,8 +110,6 @@ fn run() -> anyhow::Result<ExitCode> {
         Some(Command::Cc) => commands::cc::run(Language::C, &compiler_args),
         Some(Command::Cxx) => commands::cc::run(Language::Cxx, &compiler_args),
         Some(Command::Fc) => commands::cc::run_fortran(&compiler_args),
-        Some(Command::Ptxas) => toolchain::cubin::assemble(&compiler_args),
-        Some(Command::Nvlink) => toolchain::cubin::link(&compiler_args),
         Some(Command::Test(options)) => commands::test::run(&options),
         Some(Command::Sweep(options)) => commands::sweep::run(&options),
         Some(Command::Explore(options)) => commands::explore::run(&options),

@@ -6,6 +6,7 @@ mod error;
 mod fortran_name;
 mod kernel_name;
 mod target;
+#[cfg(feature = "types")]
 mod types;
 
 pub use container::{clang_versions, first_image_in, unwrap_image};
@@ -14,4 +15,5 @@ pub use error::ImageError;
 pub use fortran_name::{fortran_name, unqualified_fortran_name};
 pub use kernel_name::{KERNEL_PREFIX, KernelName};
 pub use target::{AmdFeature, AmdTarget, CudaTarget, PTX_SECTION, Target, section_named};
+#[cfg(feature = "types")]
 pub use types::{Step, Type, Types};

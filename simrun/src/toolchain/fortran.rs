@@ -185,7 +185,8 @@ fn flang_command(flang: &Flang, request: &Request, runtime: &Runtime) -> Result<
     if request.device == Device::VirtualGpu {
         // flang has no --cuda-path, and takes the toolkit whose `ptxas` comes first.
         let mut variables = Variables::new();
-        let tools = gpu::toolkit(&clang, has_checker || checks_kernels(request))?.join("bin");
+        let tools =
+            gpu::toolkit(&clang, runtime, has_checker || checks_kernels(request))?.join("bin");
         environment::prepend(&mut variables, "PATH", &tools, |_| false)?;
         command.envs(variables);
     }

@@ -1,15 +1,16 @@
 //! What clang and flang need to build for NVIDIA's GPUs: LLVM's device runtime, and a CUDA toolkit.
 //!
 //! For the virtual GPU, the toolkit is a folder in the cache with just enough in it for clang to
-//! accept it. Its tools are [our own](super::cubin).
+//! accept it. Its tools are scripts that call `simrun-cubin`.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
 use super::probe::ask;
 use super::{Compiler, check};
+use crate::runtime::Runtime;
 use crate::{cache, process};
 
 /// The option that asks for the virtual GPU, which is simrun's own among the compiler's.
@@ -45,12 +46,12 @@ pub fn device_runtime(libraries: &Path, version: u32) -> Result<PathBuf> {
     })
 }
 
-/// Our toolkit for one clang and this executable, made if need be. There is a second one for
+/// Our toolkit for one clang and one runtime folder, made if need be. There is a second one for
 /// `--check`, whose tools mark what they write.
-pub fn toolkit(clang: &Compiler, is_checked: bool) -> Result<PathBuf> {
-    let simrun = env::current_exe()?;
+pub fn toolkit(clang: &Compiler, runtime: &Runtime, is_checked: bool) -> Result<PathBuf> {
+    let program = runtime.folder().join("simrun-cubin");
     let mark = is_checked.then(|| check::OPTION.into());
-    let key = cache::name_for((&clang.fingerprint, &simrun, &mark, CUDA_HEADER));
+    let key = cache::name_for((&clang.fingerprint, &program, &mark, CUDA_HEADER));
     let records = cache::compilers()?;
     let folder = records.join(format!("toolkit-{key}"));
     let parts = ["bin/ptxas", "bin/nvlink", "include/cuda.h", "nvvm/libdevice/libdevice.10.bc"];
@@ -66,7 +67,7 @@ pub fn toolkit(clang: &Compiler, is_checked: bool) -> Result<PathBuf> {
         }
         // A link would not do, since flang looks for the toolkit around the real file.
         for tool in [ptxas, nvlink] {
-            let words = [simrun.clone().into(), tool.file_name().unwrap_or_default().into()];
+            let words = [program.clone().into(), tool.file_name().unwrap_or_default().into()];
             process::write_executable(&tool, &super::wrapper_script(&words, mark.as_slice())?)?;
         }
         fs::write(header, CUDA_HEADER)?;

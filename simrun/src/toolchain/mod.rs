@@ -2,7 +2,6 @@
 
 mod arguments;
 pub mod check;
-pub mod cubin;
 mod flang;
 mod fortran;
 mod gpu;
@@ -71,7 +70,7 @@ impl Compiler {
         let is_given = check::is_given(&request.options);
         let has_checker =
             request.links() && check::needs_checker(is_given, arguments, request.base)?;
-        let mut last = self.toolkit_flags(request, is_given || has_checker)?;
+        let mut last = self.toolkit_flags(request, runtime, is_given || has_checker)?;
         if request.links() {
             first.extend(self.runpath_flags(runtime));
             last.extend(self.link_flags(request)?);
@@ -101,7 +100,7 @@ impl Compiler {
         let before = [self.path.clone().into()].into_iter().chain(never_unused(first));
         let is_checked = check::is_given(&request.options);
         let mut after = check::expand(request, is_checked)?;
-        let toolkit = self.toolkit_flags(request, is_checked)?;
+        let toolkit = self.toolkit_flags(request, runtime, is_checked)?;
         after.extend(never_unused(
             [toolkit, self.link_flags(request)?, self.runpath_flags(runtime)].concat(),
         ));
@@ -131,11 +130,16 @@ impl Compiler {
     }
 
     /// These follow the user's flags, which may name a toolkit that is not there.
-    fn toolkit_flags(&self, request: &Request, is_checked: bool) -> Result<Vec<OsString>> {
+    fn toolkit_flags(
+        &self,
+        request: &Request,
+        runtime: &Runtime,
+        is_checked: bool,
+    ) -> Result<Vec<OsString>> {
         if request.device != Device::VirtualGpu {
             return Ok(Vec::new());
         }
-        let toolkit = joined("--cuda-path=", &gpu::toolkit(self, is_checked)?);
+        let toolkit = joined("--cuda-path=", &gpu::toolkit(self, runtime, is_checked)?);
         let mut flags = vec![toolkit, "-Wno-unknown-cuda-version".into()];
         // Clang 19 crashes on the unused parts of its device runtime unless the link removes them. The
         // user's functions are marked to stay unoptimised.

@@ -1,4 +1,5 @@
-//! Simrun's own `ptxas` and `nvlink`, which clang runs in place of NVIDIA's.
+//! Simrun's own `ptxas` and `nvlink`, which clang runs in place of NVIDIA's. The first argument names the
+//! tool, and `--check` marks its output for the virtual GPU's checks.
 //!
 //! They make no machine code. Each keeps the PTX that it is given, in an ELF file with the header and
 //! the symbols of a cubin. Clang's linker reads those symbols to choose the members of archives, and
@@ -9,15 +10,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use object::write::{Object, Symbol, SymbolSection};
 use object::{Architecture, BinaryFormat, Endianness, SectionKind, elf};
 use object::{FileFlags, SymbolFlags, SymbolKind, SymbolScope};
 use simrun_image::{CudaTarget, PTX_SECTION};
 use simrun_ptx::embedded::{self, CHECK_SECTION};
 use simrun_ptx::{Definition, Linkage, Linked, SymbolId};
-
-use super::check;
 
 /// The functions that NVIDIA's driver supplies when it loads an image, as the virtual GPU does.
 const DRIVER_FUNCTIONS: [&str; 4] = ["vprintf", "malloc", "free", "__assertfail"];
@@ -29,14 +28,26 @@ const MATHS_PREFIX: &str = "__nv_";
 const IGNORED_WITH_VALUE: [&str; 8] =
     ["-L", "-l", "-maxrregcount", "--maxrregcount", "--opt-level", "-m", "--machine", "-e"];
 
-/// The `ptxas` command, which makes an object file from PTX.
-pub fn assemble(args: &[OsString]) -> Result<ExitCode> {
+fn main() -> ExitCode {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let result = match &words[..] {
+        [_, tool, args @ ..] if tool == "ptxas" => assemble(args),
+        [_, tool, args @ ..] if tool == "nvlink" => link(args),
+        _ => Err(anyhow!("simrun-cubin is a part of Simrun, and only compilers start it")),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    simrun_sys::print("error", format_args!("{error:#}"));
+    ExitCode::from(2)
+}
+
+/// Makes an object file from PTX.
+fn assemble(args: &[OsString]) -> Result<()> {
     let job = Job::read(args)?;
     job.write(&job.link()?, elf::ET_REL)
 }
 
-/// The `nvlink` command, which makes an image from object files.
-pub fn link(args: &[OsString]) -> Result<ExitCode> {
+/// Makes an image from object files.
+fn link(args: &[OsString]) -> Result<()> {
     let job = Job::read(args)?;
     let linked = job.link()?;
     // As with NVIDIA's linker, code that nothing can call may refer to anything.
@@ -101,8 +112,8 @@ impl Job {
         };
         let target = CudaTarget::named(&target)
             .with_context(|| format!("{target} is not an architecture such as sm_80"))?;
-        let is_checked =
-            check::is_given(args) || inputs.iter().any(|(_, it)| embedded::is_checked(it));
+        let is_checked = args.iter().any(|it| it == "--check")
+            || inputs.iter().any(|(_, it)| embedded::is_checked(it));
         Ok(Self { inputs, output: output.into(), target, is_checked })
     }
 
@@ -117,10 +128,9 @@ impl Job {
         simrun_ptx::link(modules).context("cannot link the code for the GPU")
     }
 
-    fn write(&self, linked: &Linked, kind: elf::FileType) -> Result<ExitCode> {
+    fn write(&self, linked: &Linked, kind: elf::FileType) -> Result<()> {
         let write = |path: &Path| Ok::<_, anyhow::Error>(fs::write(path, self.elf(linked, kind)?)?);
-        write(&self.output).with_context(|| format!("cannot write {}", self.output.display()))?;
-        Ok(ExitCode::SUCCESS)
+        write(&self.output).with_context(|| format!("cannot write {}", self.output.display()))
     }
 
     fn elf(&self, linked: &Linked, kind: elf::FileType) -> Result<Vec<u8>> {
