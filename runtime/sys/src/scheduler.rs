@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 /// The shortest time slice, which Linux grants since 6.12. A thread that has it runs ahead of a busy
 /// one when it wakes, and gives up little when it yields.
@@ -99,7 +99,7 @@ impl Migration {
         MIGRATION.set(Self { shared: 0, moves: Self::MOST_MOVES.min(moves + 1), good_run: 0 });
         let Ok(allowed) = sched_getaffinity(None) else { return false };
         let mut others = allowed;
-        others.unset(sched_getcpu());
+        others.unset(processor() as usize);
         sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed)).is_ok()
     }
 }

@@ -261,6 +261,14 @@ pub fn device() -> Option<&'static DeviceChecker<Process>> {
     unsafe { DEVICE.load(Acquire).as_ref() }
 }
 
+/// Passes on an access by a kernel of the CPU device.
+#[inline(always)]
+pub fn kernel_access(access: Access) {
+    if let Some(checker) = device() {
+        checker.access(access);
+    }
+}
+
 /// The mapping of the file. It is never dropped: a forked child lacks it, and its addresses may be
 /// another mapping's there.
 struct MappedFile(&'static Mapping);
@@ -332,7 +340,9 @@ unsafe extern "C" fn attach(path: *const c_char, number: u32) -> c_int {
 
 extern "C" fn inline_check(check: &mut InlineCheck) -> bool {
     // Where kernels run in the program, an image is loaded before its device has any memory.
-    shared_file();
+    if device().is_none() {
+        shared_file();
+    }
     fn fallback<const IS_WRITE: bool>(len: usize) -> unsafe extern "C" fn() {
         match len {
             4 => after_inline_check::<4, IS_WRITE>,
@@ -346,7 +356,7 @@ extern "C" fn inline_check(check: &mut InlineCheck) -> bool {
     code.map(|code| check.code[..code.len()].copy_from_slice(&code)).is_some()
 }
 
-/// Where an inline check jumps to if it cannot pass an access, with the arguments of [`check_in_full`].
+/// Where an inline check jumps to if it cannot pass an access, with the arguments of [`check_out_of_line`].
 ///
 /// To an unwinder it looks as if the kernel had called it. It jumps back, since the processor would
 /// mispredict a return that no call has led to.
@@ -362,19 +372,17 @@ unsafe extern "C" fn after_inline_check<const N: usize, const IS_WRITE: bool>() 
         "pop rsi",
         "jmp rsi",
         ".cfi_endproc",
-        body = sym check_in_full::<N, IS_WRITE>,
+        body = sym check_out_of_line::<N, IS_WRITE>,
     )
 }
 
 /// The commonest lengths have versions of their own, and `N` is zero for the others.
-extern "C" fn check_in_full<const N: usize, const IS_WRITE: bool>(
+extern "C" fn check_out_of_line<const N: usize, const IS_WRITE: bool>(
     address: usize,
     caller: usize,
     len: usize,
 ) {
-    if let Some(checker) = device() {
-        checker.access(Access::new(address, if N == 0 { len } else { N }, IS_WRITE, caller));
-    }
+    kernel_access(Access::new(address, if N == 0 { len } else { N }, IS_WRITE, caller));
 }
 
 /// A forked child gets devices of its own, so it starts with no record of any. If another thread held

@@ -38,20 +38,11 @@ pub mod device {
     use simrun_check_engine::Access;
 
     use crate::instance::device;
+    pub use crate::instance::kernel_access as access;
 
     #[inline(always)]
-    pub fn access_of<const N: usize>(access: Access) {
-        if let Some(checker) = device() {
-            checker.access_of::<N>(access);
-        }
-    }
-
-    /// Atomic operations come here, and so do the long vectors of `simd` loops.
-    #[inline(always)]
-    pub fn access(access: Access) {
-        if let Some(checker) = device() {
-            checker.access(access);
-        }
+    pub fn access_of<const N: usize>(of: Access) {
+        access(Access { len: N, ..of });
     }
 
     pub fn copy(to: usize, from: usize, len: usize, caller: usize) {

@@ -20,7 +20,7 @@ use crate::runs::{Recorder, Run};
 use crate::shadow::{
     AddressSpace, Nearby, Piece, ShadowMemory, SpaceId, Storage, WORD, authors_at,
 };
-use crate::state::{self, DEVICE_NEWER, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
+use crate::state::{self, Bits, HOST_NEWER, LIVE, UNDEFINED, WRITTEN};
 use crate::summary::{self, Line};
 
 /// What kernels leave for the program. Zeros are an empty log.
@@ -154,7 +154,7 @@ impl<P: Platform> DeviceChecker<P> {
     /// Checks an access whose length is `N`, at most 64. It handles a correct access with one load of its
     /// summary or its states, and leaves all else to the slow path.
     #[inline(always)]
-    pub fn access_of<const N: usize>(&self, access: Access) {
+    fn access_of<const N: usize>(&self, access: Access) {
         let Access { address, is_write, is_atomic, caller, .. } = access;
         let slow_path = || self.slow_path(address, caller, N, is_write, is_atomic);
         let Some(found) = self.space.state_if_table_is_known(address) else { return slow_path() };
@@ -276,20 +276,19 @@ impl<P: Platform> DeviceChecker<P> {
                 continue;
             }
             // The tests of all states at once compile to vector instructions, and the searches do not.
+            let bits = Bits::of(states);
             let first_dead = || states.iter().position(|state| state & LIVE == 0).unwrap_or(0);
-            let inside = if state::all(states, LIVE) { states.len() } else { first_dead() };
+            let inside = if bits.all & LIVE != 0 { states.len() } else { first_dead() };
             let is_cut_short = inside < states.len();
             if is_cut_short && checks_bounds {
                 self.report_if(Kind::OutOfBounds, access, address + inside, || true);
             }
             let states = &states[..inside];
             live += inside;
-            if access.is_write
-                && (!state::all(states, DEVICE_NEWER) || state::any(states, !WRITTEN))
-            {
+            if access.is_write && inside > 0 && !bits.are_settled_for(true) {
                 piece.note_kernel_write(inside, log.author.load(Relaxed));
             } else if !access.is_write
-                && state::any(states, HOST_NEWER)
+                && bits.any & HOST_NEWER != 0
                 && let Some(stale) =
                     states.iter().position(|it| it & (HOST_NEWER | UNDEFINED) == HOST_NEWER)
             {

@@ -3,7 +3,7 @@
 //! Each word of four bytes also has an *author*, a number that stands for whoever has changed it since
 //! the last copy. It means something only while a state says that one side is newer, and zero is nobody.
 //!
-//! Each line of 512 bytes has a [`summary`] of its states, so that most accesses need not read those.
+//! Each line of 512 bytes has a [summary](crate::summary) of its states, so that most accesses need not read those.
 //!
 //! Device addresses are divided into granules of 32 MiB. Each granule that is in use gets as many
 //! states, which are found through a table for each address space. Tables and states are handed out
@@ -12,13 +12,13 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
 
 use simrun_sys::{PAGE, lock};
 
 use crate::state;
-use crate::summary::{self, LINE, Line};
+use crate::summary::{LINE, Line, OVERLAP};
 
 /// Which of the bytes near a load are live and defined. They show whether the load may be one piece of
 /// the copy of a struct.
@@ -219,9 +219,7 @@ impl<'a> Piece<'a> {
     #[inline]
     pub fn change(&mut self, change: impl FnOnce(&mut [u8])) {
         change(self.states);
-        let offset = self.address % GRANULE;
-        let lines = summary::lines_describing(offset..offset + self.states.len());
-        self.summaries()[lines].iter().for_each(summary::forget);
+        self.lines_from(OVERLAP).for_each(|line| line.forget());
     }
 
     /// Notes that a kernel has written the first `len` bytes, which must be live. That makes no summary
@@ -235,32 +233,24 @@ impl<'a> Piece<'a> {
     /// Whether the summaries show that a kernel's access to all the bytes needs no check.
     #[inline]
     pub fn is_summarised_as(&self, flag: u8) -> bool {
-        self.summaries()[self.lines()].iter().all(|it| it.load(Relaxed) & flag != 0)
+        self.lines_from(0).all(|line| line.has(flag))
     }
 
     /// Brings those of its summaries up to date that lack a flag, at most once in a launch.
     #[inline]
     pub fn summarise(&self, flag: u8, launch: usize) {
-        let granule = self.states.as_ptr().wrapping_sub(self.address % GRANULE);
-        for line in self.lines() {
-            // SAFETY: that is the state of this line's first byte.
-            let line = unsafe { Line::at(granule.add(line * LINE), line * LINE) };
-            line.summarise(flag, launch, self.is_heap);
-        }
+        self.lines_from(0).for_each(|line| line.summarise(flag, launch, self.is_heap));
     }
 
+    /// The lines that hold its bytes, or the `before` bytes that precede them in the granule.
     #[inline]
-    fn lines(&self) -> Range<usize> {
+    fn lines_from(&self, before: usize) -> impl Iterator<Item = Line<'a>> {
         let offset = self.address % GRANULE;
-        offset / LINE..(offset + self.states.len()).div_ceil(LINE)
-    }
-
-    /// The summaries of its whole granule.
-    #[inline]
-    fn summaries(&self) -> &'a [AtomicU8; GRANULE / LINE] {
-        let granule = self.states.as_ptr().addr() - self.address % GRANULE;
-        // SAFETY: they lie at this distance from the granule's states, and any value is a summary.
-        unsafe { &*((granule + SUMMARIES) as *const _) }
+        let granule = self.states.as_ptr().wrapping_sub(offset);
+        let lines =
+            offset.saturating_sub(before) / LINE..(offset + self.states.len()).div_ceil(LINE);
+        // SAFETY: that is the state of the line's first byte.
+        lines.map(move |line| unsafe { Line::at(granule.add(line * LINE), line * LINE) })
     }
 }
 

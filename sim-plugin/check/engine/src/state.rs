@@ -26,6 +26,28 @@ pub const fn settled_for(is_write: bool) -> (u8, u8) {
     if is_write { (u8::MAX, WRITTEN) } else { (LIVE | UNDEFINED | HOST_NEWER, LIVE) }
 }
 
+/// The bits that all of some states have, and those that any has. Finding both takes one pass.
+#[derive(Clone, Copy)]
+pub struct Bits {
+    pub all: u8,
+    pub any: u8,
+}
+
+impl Bits {
+    #[inline]
+    pub fn of(states: &[u8]) -> Self {
+        let (all, any) = states.iter().fold((u8::MAX, 0), |(all, any), it| (all & it, any | it));
+        Self { all, any }
+    }
+
+    /// Whether a kernel's access finds all the states right, and leaves them as they are.
+    #[inline]
+    pub fn are_settled_for(self, is_write: bool) -> bool {
+        let (mask, bits) = settled_for(is_write);
+        self.all & mask == bits && self.any & mask == bits
+    }
+}
+
 /// Whether any of the states has any of the flags.
 #[inline]
 pub fn any(states: &[u8], flags: u8) -> bool {

@@ -5,10 +5,9 @@
 //! their summaries, and a kernel that has had to read the states makes them again.
 
 use std::cell::UnsafeCell;
-use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::*};
 
-use crate::state;
+use crate::state::Bits;
 
 /// The bytes that share a summary.
 pub const LINE: usize = 512;
@@ -36,24 +35,18 @@ pub fn flag_for(is_write: bool) -> u8 {
     if is_write { MAY_WRITE } else { MAY_READ }
 }
 
-/// The lines whose summaries describe any of the bytes at some offsets in a granule.
-#[inline]
-pub fn lines_describing(offsets: Range<usize>) -> Range<usize> {
-    offsets.start.saturating_sub(OVERLAP) / LINE..offsets.end.div_ceil(LINE)
-}
-
-/// Call this after the states have changed. It stores even to a summary that seems to be forgotten,
-/// since [`Line::summarise`] may be just about to set that.
-#[inline]
-pub fn forget(summary: &AtomicU8) {
-    summary.store(0, Release);
-}
-
 impl Line<'_> {
     /// Whether an access that starts here and needs this flag needs no check.
     #[inline(always)]
     pub fn has(&self, flag: u8) -> bool {
         self.summary.load(Relaxed) & flag != 0
+    }
+
+    /// Call this after the states have changed. It stores even to a summary that seems to be forgotten,
+    /// since [`Self::summarise`] may be just about to set that.
+    #[inline(always)]
+    pub fn forget(&self) {
+        self.summary.store(0, Release);
     }
 
     /// Makes the summary anew, unless it has a flag or has been made during this launch.
@@ -72,17 +65,16 @@ impl Line<'_> {
         // Another thread may have changed the states meanwhile. If it has forgotten the summary before
         // the swap, its change is visible now. Otherwise it has yet to do so.
         if flags != 0 && flags & !self.flags(is_heap) != 0 {
-            forget(self.summary);
+            self.forget();
         }
     }
 
     fn flags(&self, is_heap: bool) -> u8 {
         // SAFETY: threads share the states as they share the bytes that those describe.
         let states = unsafe { &*self.states.get() };
-        let (all, any) = states.iter().fold((u8::MAX, 0), |(all, any), it| (all & it, any | it));
+        let bits = Bits::of(states);
         let flag_if_settled = |is_write: bool| {
-            let (mask, bits) = state::settled_for(is_write);
-            let is_settled = all & mask == bits && any & mask == bits || any == 0 && !is_heap;
+            let is_settled = bits.are_settled_for(is_write) || bits.any == 0 && !is_heap;
             if is_settled { flag_for(is_write) } else { 0 }
         };
         flag_if_settled(false) | flag_if_settled(true)

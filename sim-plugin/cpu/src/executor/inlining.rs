@@ -10,6 +10,7 @@ use std::collections::HashMap;
 
 use iced_x86::{Decoder, DecoderOptions};
 use simrun_events::checker::{Checker, InlineCheck};
+use simrun_sys::loaded;
 
 use super::image::{Operand, ParsedImage, Segment};
 use super::reach;
@@ -40,6 +41,13 @@ pub fn inline_checks(image: &ParsedImage<'_>, copy: &mut Vec<u8>, checker: &Chec
         copy[at..at + CALL_BYTES].copy_from_slice(&[&[JUMP][..], &distance.to_le_bytes()].concat());
     }
     Some(())
+}
+
+/// Whether the target of a jump out of a loaded image's code is an inline check. Their segment lies beyond
+/// all others, where the linker puts only data.
+pub fn is_check(target: usize) -> bool {
+    loaded::containing(target)
+        .is_some_and(|it| it.loaded_segments().last() == it.segment_at(target))
 }
 
 /// The offset in a segment's code of each call of a hook that can be inlined.

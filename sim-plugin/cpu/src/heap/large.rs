@@ -30,16 +30,24 @@ struct Extent {
     is_open: bool,
     /// Whether the pages have never been used.
     is_new: bool,
-    /// Unless the block is ready for use, whether it is to be poisoned first.
-    needs_poison: Option<bool>,
+    pending: Pending,
+}
+
+/// What a block needs before its first use.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Pending {
+    #[default]
+    Nothing,
+    Canaries,
+    CanariesAndPoison,
 }
 
 impl Extent {
     /// Gives a live block its pages, canaries and poison, unless it has them.
     fn prepare(&mut self, space: &Space) {
-        let Some((needs_poison, block)) = self.needs_poison.take().zip(self.block) else {
-            return;
-        };
+        let pending = std::mem::take(&mut self.pending);
+        let Some(block) = self.block.filter(|_| pending != Pending::Nothing) else { return };
+        let needs_poison = pending == Pending::CanariesAndPoison;
         if std::mem::take(&mut self.is_new) {
             // Pages that nothing is about to write must not take memory.
             match needs_poison {
@@ -89,7 +97,9 @@ impl Large {
             Block::ending_at(pages.end, pages.clone(), request),
             self.extents.get_mut(&pages.start)?,
         );
-        (extent.block, extent.needs_poison) = (Some(block), Some(!is_overwritten));
+        extent.block = Some(block);
+        extent.pending =
+            if is_overwritten { Pending::Canaries } else { Pending::CanariesAndPoison };
         self.unsettled.insert(pages.start);
         Some(block.start)
     }
@@ -99,7 +109,8 @@ impl Large {
         let open_guard = if self.extents.len() > GUARDED_BLOCKS { GUARD_BYTES } else { 0 };
         while let Some(&start) = self.unsettled.first() {
             if let Some(extent) = self.extents.get_mut(&start) {
-                match (extent.block.is_some_and(|it| it.live), extent.is_open) {
+                let is_live = extent.block.is_some_and(|it| it.live);
+                match (is_live, extent.is_open) {
                     // SAFETY: the pages and their guard are set aside for this block.
                     (true, false) => unsafe {
                         space.protect(Protection::of(
@@ -110,7 +121,7 @@ impl Large {
                     (false, true) => close(space, start..start + extent.len),
                     _ => {}
                 }
-                extent.is_open = extent.block.is_some_and(|it| it.live);
+                extent.is_open = is_live;
                 extent.prepare(space);
             }
             self.unsettled.remove(&start);
@@ -144,7 +155,7 @@ impl Large {
         })?;
         self.extents.insert(
             start,
-            Extent { len, block: None, is_open: false, is_new: true, needs_poison: None },
+            Extent { len, block: None, is_open: false, is_new: true, pending: Pending::Nothing },
         );
         self.next = start + len + GUARD_BYTES;
         Some(start)
@@ -168,10 +179,10 @@ impl Large {
         address: usize,
         inspect: impl FnOnce(&Block),
     ) -> Option<usize> {
-        let (&start, Extent { len, block, needs_poison, .. }) =
+        let (&start, Extent { len, block, pending, .. }) =
             self.extents.range_mut(..=address).next_back()?;
         let block = block.as_mut().filter(|block| block.live && block.start == address)?;
-        if needs_poison.take().is_none() {
+        if std::mem::take(pending) == Pending::Nothing {
             inspect(block);
         }
         block.live = false;
@@ -207,7 +218,7 @@ impl Large {
     pub fn live_blocks(&self) -> impl Iterator<Item = Block> {
         self.extents
             .values()
-            .filter(|it| it.needs_poison.is_none())
+            .filter(|it| it.pending == Pending::Nothing)
             .filter_map(|extent| extent.block)
             .filter(|block| block.live)
     }

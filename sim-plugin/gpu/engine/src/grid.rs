@@ -261,7 +261,9 @@ impl Grid {
     /// The numbers of up to `most` further blocks, as far as the GPU has room for them. Towards the end of
     /// the grid there are fewer, so that all cores finish together.
     fn claim_blocks(&self, most: u64) -> Range<u64> {
-        let (shares, mut end) = (16 * processors() as u64, 0);
+        /// A core takes no more than its share of the remaining blocks, divided by this.
+        const CLAIMS_PER_CORE: u64 = 16;
+        let (shares, mut end) = (CLAIMS_PER_CORE * processors() as u64, 0);
         let claim = |started: u64| {
             let room = (self.ended.load(Acquire) + self.max_resident)
                 .min(self.blocks)

@@ -120,6 +120,7 @@ impl Program {
 
     /// Links modules as [`Self::load`] does. Fails if a kernel needs a symbol that nothing defines.
     pub fn link(mut modules: Vec<Module>) -> Result<Linked, simrun_ptx::Error> {
+        modules.iter_mut().for_each(Module::join_shuffles);
         modules.push(library::module_for(&modules)?);
         let linked = simrun_ptx::link(modules)?;
         let kernels = linked.definitions().filter(|(_, symbol)| {

@@ -3,7 +3,7 @@
 //! PTX shuffles only 32 bits, so each step of a reduction of doubles takes the value apart, shuffles both
 //! halves and puts them together again. Without this, `dot` of `bench/kernels.c` takes a quarter longer.
 
-use crate::{Function, Instruction, Operand};
+use crate::{Definition, Function, Instruction, Module, Operand};
 
 /// The instructions that take the value apart, shuffle it and put it together.
 const PARTS: usize = 8;
@@ -15,7 +15,18 @@ struct Code<'a> {
     mentions: Vec<u32>,
 }
 
-pub(crate) fn join_halves(text: &str, function: &mut Function) {
+impl Module {
+    /// Replaces the parts of each 64-bit shuffle by one [instruction](Instruction::is_wide_shuffle).
+    pub fn join_shuffles(&mut self) {
+        for symbol in &mut self.symbols {
+            if let Definition::Function(function) = &mut symbol.definition {
+                join_halves(&self.text, function);
+            }
+        }
+    }
+}
+
+fn join_halves(text: &str, function: &mut Function) {
     let mut code = Code { text, function, mentions: Vec::new() };
     if !function.instructions.iter().any(|it| code.opcode(it).starts_with("shfl")) {
         return;

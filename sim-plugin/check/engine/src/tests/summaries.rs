@@ -95,13 +95,18 @@ fn memory_without_states_passes_and_recording_lets_nothing_else_pass() {
     let (checker, access) =
         (DeviceChecker::new(&shared, id, &world), Access::new(START, 8, false, 1));
     shared.space(id).add(START..START + LEN, true, LIVE).unwrap();
-    checker.access(access);
-    assert!(passes(&checker, access, false));
-    assert!(kernels.start_recording(&shared, Duration::ZERO));
+    // The last line's summary takes in bytes that are not live, so only the access's own states pass it.
     let last = Access { address: START + LEN - 8, ..access };
+    checker.access(access);
     checker.access(last);
-    checker.access(Access { len: 3, ..last });
-    assert!(!passes(&checker, last, false));
-    assert!(!passes(&checker, access, false) && !passes(&checker, access, true));
-    assert!(passes(&checker, Access { address: START + GRANULE, ..access }, false));
+    let outcomes = || {
+        let outside = Access { address: START + GRANULE, ..access };
+        [(access, false), (access, true), (last, false), (last, true), (outside, false)]
+            .map(|(access, is_variable)| passes(&checker, access, is_variable))
+    };
+    assert_eq!(outcomes(), [true, true, true, false, true]);
+    assert!(kernels.start_recording(&shared, Duration::ZERO));
+    assert_eq!(outcomes(), [false, false, false, false, true]);
+    kernels.stop_recording(&shared);
+    assert_eq!(outcomes(), [true, true, true, false, true]);
 }

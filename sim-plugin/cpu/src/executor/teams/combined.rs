@@ -18,7 +18,7 @@ use simrun_sys::{loaded, lock};
 
 use super::league::Team;
 use crate::executor::openmp::OpenMpUse;
-use crate::executor::reach;
+use crate::executor::{inlining, reach};
 
 /// The outlined functions that are known to be combined loops, by a hash of their address. One that
 /// loses its place to another runs at its full size once more.
@@ -82,11 +82,6 @@ fn calls_only_agnostic_routines(function: usize) -> bool {
             && thread_agnostic_routines()
                 .contains(&unsafe { (pointer as *const usize).read_unaligned() })
     };
-    // The linker puts an image's data last, so code in the last segment is that of `inlining`.
-    let is_inline_check = |offset: usize| {
-        let target = segment.start.wrapping_add(offset);
-        loaded::containing(target)
-            .is_some_and(|it| it.loaded_segments().last() == it.segment_at(target))
-    };
+    let is_inline_check = |offset: usize| inlining::is_check(segment.start.wrapping_add(offset));
     reach::only_calls(code, function - segment.start, is_agnostic, is_inline_check).is_some()
 }

@@ -7,8 +7,7 @@
 use simrun_events::findings::POISON;
 
 use super::Translator;
-use crate::access::Address;
-use crate::access::SHARED_WINDOW;
+use crate::access::{Address, SHARED_WINDOW};
 use crate::block::Context;
 use crate::fault::{Cause, StepResult, stop};
 use crate::lanes::{Value, first_lane};

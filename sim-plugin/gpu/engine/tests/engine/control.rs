@@ -150,8 +150,9 @@ fn the_halves_of_a_shuffle_are_joined_only_if_nothing_can_tell() {
         ("shl.b64", "@!%p1 bra within; within: shl.b64", false, [1, 1], 0),
     ] {
         let text = crate::bench::kernel("", &code.replace(old, new));
-        let module = format!("{:?}", simrun_ptx::parse(&text).unwrap());
-        assert_eq!(module.contains("is_wide_shuffle: true"), is_joined, "{new}");
+        let mut module = simrun_ptx::parse(&text).unwrap();
+        module.join_shuffles();
+        assert_eq!(format!("{module:?}").contains("is_wide_shuffle: true"), is_joined, "{new}");
         let partner = |lane: u64, by: u64| {
             Some(lane + if by == 32 { lane } else { by }).filter(|it| *it < 32).unwrap_or(lane)
         };

@@ -105,7 +105,6 @@ impl<'t> Parser<'t> {
             return self.tokens.fail_at(offset, format!("`{label}` is not declared"));
         }
         let mut function = Function { is_entry, has_body: true, ..body.function };
-        crate::shuffles::join_halves(self.tokens.source(), &mut function);
         function.references.sort_unstable();
         function.references.dedup();
         self.declare(name, offset, linkage, Definition::Function(function)).map(drop)

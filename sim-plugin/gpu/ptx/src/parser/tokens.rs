@@ -51,11 +51,6 @@ impl<'t> Tokens<'t> {
         tokens
     }
 
-    /// The whole text.
-    pub(super) fn source(&self) -> &'t str {
-        self.lexer.source()
-    }
-
     /// Moves to the next token, and returns the text of the one that it leaves.
     pub(super) fn advance(&mut self) -> &'t str {
         self.token = self.lexer.next().map_or(Token::End, |token| token.unwrap_or(Token::Invalid));
