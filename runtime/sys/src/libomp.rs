@@ -126,6 +126,8 @@ routines! {
         target_offload = c"__kmpc_get_target_offload": Getter,
         default_device = c"omp_get_default_device": Getter,
         thread_id = c"__kmpc_global_thread_num": unsafe extern "C" fn(Location) -> c_int,
+        all_threads = c"__kmpc_global_num_threads": unsafe extern "C" fn(Location) -> c_int,
+        processors = c"omp_get_num_procs": Getter,
     }
     optional {
         new_task = c"__kmpc_omp_target_task_alloc":
@@ -246,6 +248,17 @@ pub fn default_device() -> Result<i32, Missing> {
 pub fn thread_number() -> Result<i32, Missing> {
     // SAFETY: it has no preconditions.
     Ok(unsafe { (runtime()?.thread_id)(&Ident::UNKNOWN) })
+}
+
+/// Whether libomp has several threads, and exactly one for each processor.
+#[inline]
+pub fn just_fills_the_machine() -> bool {
+    runtime().is_ok_and(|libomp| {
+        // SAFETY: it has no preconditions.
+        let threads = unsafe { (libomp.all_threads)(&Ident::UNKNOWN) };
+        // Asking for the processors makes libomp explore the machine, unless it has started a team.
+        threads > 1 && threads == (libomp.processors)()
+    })
 }
 
 /// How many hidden helper threads libomp has room for. It numbers them from 1, after the first thread.

@@ -49,6 +49,18 @@ pub fn spawn(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Re
     Ok(())
 }
 
+/// The same, on a thread that then sleeps for ever. When any thread that has called libomp ends, libomp
+/// shuts down the helper threads that run `nowait` constructs, and the next such construct crashes or hangs.
+pub fn spawn_permanent(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    spawn(name, || {
+        job();
+        loop {
+            // SAFETY: it has no preconditions.
+            unsafe { libc::pause() };
+        }
+    })
+}
+
 extern "C" fn run(job: *mut c_void) -> *mut c_void {
     // SAFETY: `spawn` gave up this box.
     let (name, job) = *unsafe { Box::from_raw(job.cast::<Job>()) };

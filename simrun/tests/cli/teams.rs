@@ -159,6 +159,30 @@ fn a_combined_loop_that_cannot_count_its_threads_runs_on_few() {
 }
 
 #[test]
+fn a_host_team_that_just_fills_the_machine_gets_one_sleeping_thread() {
+    let source = r#"#include "check.h"
+        int __kmpc_global_num_threads(void *);
+        int main(int count, char **words) {
+          int team = count > 1 ? omp_get_num_procs() + atoi(words[1]) : 1, sum = 0;
+          for (int round = 0; round < 3; round++) {
+        #pragma omp parallel num_threads(team) reduction(+ : sum)
+            sum++;
+        #pragma omp target map(sum)
+            sum++;
+          }
+          CHECK(sum == 3 * (team + 1));
+          int added = team > 1 && team == omp_get_num_procs();
+          CHECK(__kmpc_global_num_threads(0) == team + added);
+        }"#;
+    for flags in ["", "--check"] {
+        let sandbox = build(source, flags);
+        for more_threads in ["", "0", "1"] {
+            assert!(sandbox.run(&format!("simrun exec ./a {more_threads}")).is_quiet());
+        }
+    }
+}
+
+#[test]
 fn a_crash_in_any_team_is_found_at_its_line() {
     let source = "#include <omp.h>
         #include <stdlib.h>

@@ -56,6 +56,9 @@ unsafe fn run(
     let cause = findings::report_pending(Some(&construct), outcome.as_ref().err());
     if matches!(outcome, Ok(Ran::OnDevice)) {
         findings::check_scalars(&construct);
+        if directive == Directive::Target {
+            pace::note_kernel(runtime);
+        }
     }
     outcome.unwrap_or_else(|error| stop_for(&error, cause, &error))
 }

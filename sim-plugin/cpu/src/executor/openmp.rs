@@ -1,15 +1,14 @@
 //! The libomp that kernels run their threads on.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int};
-use std::io;
+use std::ffi::c_int;
 use std::sync::{Once, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use simrun_sys::libomp::{Ident, TASK_BYTES, TIED, TeamRoutines};
 use simrun_sys::limits;
 use simrun_sys::loaded::Handle;
-use simrun_sys::thread::spawn;
+use simrun_sys::thread::spawn_permanent;
 
 /// What an image's code may do with libomp, judged by its imports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -72,19 +71,6 @@ fn fit_stacks_to_address_space() {
 fn count_the_caller() {
     // Without it kernels are only slower.
     let _ = spawn_permanent(c"simrun-caller", || _ = thread_id());
-}
-
-/// Runs `job` on a new thread, which then sleeps for ever. When any thread that has called libomp
-/// ends, libomp shuts down the helper threads that run `nowait` constructs, and the next such
-/// construct crashes or hangs.
-fn spawn_permanent(name: &'static CStr, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    spawn(name, || {
-        job();
-        loop {
-            // SAFETY: it has no preconditions.
-            unsafe { libc::pause() };
-        }
-    })
 }
 
 /// What a call may do with libomp, given that it goes to libomp or to a library that needs it.
