@@ -4,7 +4,6 @@
 //! accesses in the [`SharedMemory`], and the program collects them when the kernel has ended.
 
 use std::cell::UnsafeCell;
-use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex};
@@ -144,11 +143,16 @@ impl<P: Platform> DeviceChecker<P> {
     }
 
     /// The machine code that passes an access by its summary, and otherwise jumps to `fallback` with the
-    /// address, the caller and the length. There is none if the storage is full.
+    /// address, the caller and the length. There is none if the storage has no room for an array of summaries.
     pub fn machine_code(&self, check: &InlineCheck, fallback: usize) -> Option<Vec<u8>> {
-        let is_recording = offset_of!(KernelLog, is_recording) as i32 - LOG_BYTES as i32;
-        let (table, start) = (self.space.make_table().ok()?, self.space.memory.start());
-        Some(inline::machine_code(&Places { table, start, is_recording }, check, fallback))
+        let (table, summaries) = self.space.make_table().ok()?;
+        let places = Places {
+            summaries: summaries?,
+            table,
+            start: self.space.memory.start(),
+            is_recording: self.log().is_recording.as_ptr().addr(),
+        };
+        Some(inline::machine_code(&places, check, fallback))
     }
 
     /// Checks an access whose length is `N`, at most 64. It handles a correct access with one load of its
@@ -161,10 +165,10 @@ impl<P: Platform> DeviceChecker<P> {
         let Some((state, is_heap)) = found else { return };
         const { assert!(N <= summary::OVERLAP) };
         // SAFETY: that is the address's state.
-        let (line, flag) = (unsafe { Line::at(state, address) }, summary::flag_for(is_write));
+        let line = unsafe { Line::at(state, address) };
         let (state, log) = (state.cast::<[u8; N]>(), self.log());
         let is_recorded = !is_atomic && log.is_recording.load(Relaxed);
-        if line.has(flag) && !is_recorded {
+        if line.passes(is_write) && !is_recorded {
             return;
         }
         // SAFETY: a granule's states are followed by a page of zeros.
@@ -184,7 +188,7 @@ impl<P: Platform> DeviceChecker<P> {
                 authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
             }
         } else if !is_recorded {
-            return line.summarise(flag, log.launches.load(Relaxed), is_heap);
+            return line.summarise(is_write, log.launches.load(Relaxed), is_heap);
         }
         if is_live && is_recorded {
             self.record(address, caller, N, is_write);
@@ -239,10 +243,8 @@ impl<P: Platform> DeviceChecker<P> {
     /// A load is a mistake only if all its bytes are undefined. Some may be padding, as when the
     /// compiler moves a small struct as one integer.
     fn is_undefined_read(&self, access: Access) -> bool {
-        let is_undefined = |piece: Piece<'_>| {
-            !piece.is_summarised_as(summary::flag_for(false))
-                && state::all(piece.states(), UNDEFINED)
-        };
+        let is_undefined =
+            |piece: Piece<'_>| !piece.passes(false) && state::all(piece.states(), UNDEFINED);
         !access.is_write && access.len > 0 && self.space.pieces(access.bytes()).all(is_undefined)
     }
 
@@ -264,10 +266,10 @@ impl<P: Platform> DeviceChecker<P> {
     /// Reports an access that is stale, or out of bounds if it `checks_bounds`, and notes a write.
     /// Returns whether all its bytes are live.
     fn inspect(&self, access: Access, checks_bounds: bool) -> bool {
-        let (mut live, flag, log) = (0, summary::flag_for(access.is_write), self.log());
+        let (mut live, log) = (0, self.log());
         for mut piece in self.space.pieces(access.bytes()) {
             let (address, states) = (piece.address, piece.states());
-            if piece.is_heap && piece.is_summarised_as(flag) {
+            if piece.is_heap && piece.passes(access.is_write) {
                 live += states.len();
                 continue;
             }
@@ -294,7 +296,7 @@ impl<P: Platform> DeviceChecker<P> {
             {
                 self.report_if(Kind::StaleRead, access, address + stale, || true);
             } else {
-                piece.summarise(flag, log.launches.load(Relaxed));
+                piece.summarise(access.is_write, log.launches.load(Relaxed));
             }
             if is_cut_short {
                 break;

@@ -37,4 +37,4 @@ pub use device::{DeviceChecker, SharedMemory};
 pub use engine::{Engine, Program, Thread};
 pub use order::{Dependence, Id, SyncEvent, TaskStatus};
 pub use platform::{Access, CallPath, FindingKey, Platform};
-pub use shadow::{OwnedStorage, SpaceId, Storage};
+pub use shadow::{SpaceId, Storage};

@@ -9,8 +9,10 @@
 //! states, which are found through a table for each address space. Tables and states are handed out
 //! from one [`Storage`] as they are needed, so the storage can be as small as the limits on the process
 //! demand. They refer to each other by offsets, so several processes can map the same storage.
+//!
+//! If the storage is large, an address space keeps all its summaries in one sparse array, with a byte for
+//! each line that a process can address. A kernel's inline check can then find a summary with one shift.
 
-use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex};
@@ -18,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use simrun_sys::{PAGE, lock};
 
 use crate::state;
-use crate::summary::{LINE, Line, OVERLAP};
+use crate::summary::{FORGOTTEN, LINE, Line, OVERLAP};
 
 /// Which of the bytes near a load are live and defined. They show whether the load may be one piece of
 /// the copy of a struct.
@@ -53,14 +55,20 @@ pub const GRANULE: usize = 32 << 20;
 /// The bytes that share an author.
 pub const WORD: usize = 4;
 /// A page of zeros follows each granule's states, so that an access across its end is noticed. The
-/// authors come after that, and then the summaries.
+/// authors come after that, then a word with the distance to the summaries, and then room for those.
 const AUTHORS: usize = GRANULE + PAGE;
-pub const SUMMARIES: usize = AUTHORS + GRANULE / WORD;
-const STRIDE: usize = SUMMARIES + GRANULE / LINE;
-pub const TABLE_LEN: usize = (1 << 47) / GRANULE;
-/// The offset of each granule's states, or zero. A table takes as much room as one granule's states.
+const LINK: usize = AUTHORS + GRANULE / WORD;
+const OWN_SUMMARIES: usize = LINK + PAGE;
+const STRIDE: usize = OWN_SUMMARIES + GRANULE / LINE;
+/// The bits of an address that Linux uses unless a program asks for more.
+pub const ADDRESS_BITS: u32 = 47;
+const TABLE_LEN: usize = (1 << ADDRESS_BITS) / GRANULE;
+/// How many times a granule's room holds the array of an address space's summaries.
+const ARRAY_STRIDES: usize = ((1 << ADDRESS_BITS) / LINE).div_ceil(STRIDE);
+/// The offset of each granule's states, or zero. A table takes as much room as a granule. The word at
+/// [`LINK`] in that room holds the distance to its array of summaries, or zero if it has none.
 type Table = [AtomicUsize; TABLE_LEN];
-const _: () = assert!(size_of::<Table>() <= STRIDE);
+const _: () = assert!(size_of::<Table>() <= LINK);
 /// There is one address space for the program, and one for each device number.
 const SPACES: usize = 257;
 /// A bit in a table's entry: the granule holds only allocations, so any other byte is out of bounds.
@@ -78,28 +86,6 @@ pub unsafe trait Storage: Send + Sync {
     /// Sets some of its bytes to zero. It may return their pages to the system.
     fn zero(&self, bytes: &mut [u8]) {
         bytes.fill(0);
-    }
-}
-
-/// Storage on the heap, for kernels that run in the same process as the engine.
-pub struct OwnedStorage(Box<[UnsafeCell<u64>]>);
-
-impl OwnedStorage {
-    /// Storage of `len` bytes. Its pages take memory only once they are used.
-    pub fn new(len: usize) -> Self {
-        // SAFETY: zeros are integers.
-        Self(unsafe { Box::new_zeroed_slice(len.div_ceil(8)).assume_init() })
-    }
-}
-
-// SAFETY: the value itself never reads or writes its cells.
-unsafe impl Sync for OwnedStorage {}
-
-// SAFETY: the box holds zeroed cells of eight bytes, and its contents never move.
-unsafe impl Storage for OwnedStorage {
-    fn addresses(&self) -> Range<usize> {
-        let start = self.0.as_ptr().expose_provenance();
-        start..start + size_of_val(&*self.0)
     }
 }
 
@@ -162,19 +148,37 @@ impl ShadowMemory {
         unsafe { &*(self.start as *const Header) }
     }
 
-    /// Gives a slot of a table the offset of new room plus `flags`, unless it has some. If the storage is
-    /// full, the error is the number of bytes that it holds states for.
-    fn make_room(&self, slot: &AtomicUsize, flags: usize) -> Result<(), usize> {
+    /// Gives a slot of a table the offset of new room plus `flags`, unless it has some. `prepare` gets the
+    /// room's address first. If the storage is full, the error is the number of bytes that it holds states for.
+    fn make_room(
+        &self,
+        slot: &AtomicUsize,
+        flags: usize,
+        prepare: impl FnOnce(usize),
+    ) -> Result<(), usize> {
+        if slot.load(Acquire) != 0 {
+            return Ok(());
+        }
         let _growing = lock(&self.growing);
-        if slot.load(Relaxed) == 0 {
-            let used = self.header().granules_used.fetch_add(1, Relaxed);
-            if self.start + Self::bytes_for(used + 1) > self.storage.addresses().end {
-                return Err(used * GRANULE);
-            }
+        if slot.load(Acquire) == 0 {
+            let room = self.take(1, self.capacity()).map_err(|used| used * GRANULE)?;
+            prepare(room);
             // A device's process may have made its own table meanwhile.
-            _ = slot.compare_exchange(0, Self::bytes_for(used) + flags, Release, Relaxed);
+            _ = slot.compare_exchange(0, room - self.start + flags, AcqRel, Acquire);
         }
         Ok(())
+    }
+
+    /// How many granules the storage has room for.
+    fn capacity(&self) -> usize {
+        (self.storage.addresses().end - self.start - Self::bytes_for(0)) / STRIDE
+    }
+
+    /// The address of new room for so many granules, or the number in use if that would pass `most`.
+    fn take(&self, granules: usize, most: usize) -> Result<usize, usize> {
+        let more = |used: usize| Some(used + granules).filter(|it| *it <= most);
+        let used = self.header().granules_used.fetch_update(Relaxed, Relaxed, more)?;
+        Ok(self.start + Self::bytes_for(used))
     }
 
     /// The states of one address space.
@@ -232,14 +236,14 @@ impl<'a> Piece<'a> {
 
     /// Whether the summaries show that a kernel's access to all the bytes needs no check.
     #[inline]
-    pub fn is_summarised_as(&self, flag: u8) -> bool {
-        self.lines_from(0).all(|line| line.has(flag))
+    pub fn passes(&self, is_write: bool) -> bool {
+        self.lines_from(0).all(|line| line.passes(is_write))
     }
 
-    /// Brings those of its summaries up to date that lack a flag, at most once in a launch.
+    /// Brings those of its summaries up to date that do not pass such an access, at most once in a launch.
     #[inline]
-    pub fn summarise(&self, flag: u8, launch: usize) {
-        self.lines_from(0).for_each(|line| line.summarise(flag, launch, self.is_heap));
+    pub fn summarise(&self, is_write: bool, launch: usize) {
+        self.lines_from(0).for_each(|line| line.summarise(is_write, launch, self.is_heap));
     }
 
     /// The lines that hold its bytes, or the `before` bytes that precede them in the granule.
@@ -268,6 +272,23 @@ pub unsafe fn authors_at<'a>(state: *mut u8, address: usize, len: usize) -> &'a 
     }
 }
 
+/// Where the room of a granule or a table links to.
+///
+/// # Safety
+/// The address must be that of such room.
+#[inline(always)]
+unsafe fn follow_link(room: usize) -> usize {
+    // SAFETY: the caller's promise. The word is written only before the room is published.
+    room.wrapping_add(unsafe { ((room + LINK) as *const usize).read() })
+}
+
+/// # Safety
+/// The address must be that of new room, which no table has yet.
+unsafe fn set_link(room: usize, target: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { ((room + LINK) as *mut usize).write(target.wrapping_sub(room)) };
+}
+
 impl Line<'_> {
     /// The line that holds an address, whose state is at `state`.
     ///
@@ -276,9 +297,9 @@ impl Line<'_> {
     #[inline(always)]
     pub unsafe fn at(state: *const u8, address: usize) -> Self {
         let offset = address % GRANULE;
-        // SAFETY: a granule's summaries lie at this distance from its states, which a page of zeros follows.
+        // SAFETY: a granule links to its summaries, and a page of zeros follows its states.
         unsafe {
-            let summary = &*state.sub(offset).add(SUMMARIES + offset / LINE).cast();
+            let summary = &*((follow_link(state.addr() - offset) + offset / LINE) as *const _);
             Self { summary, states: &*state.sub(offset % LINE).cast() }
         }
     }
@@ -315,7 +336,7 @@ impl AddressSpace {
 
     #[inline(always)]
     fn state_in(&self, table: &Table, address: usize) -> Option<(*mut u8, bool)> {
-        let entry = table.get(address / GRANULE)?.load(Relaxed);
+        let entry = table.get(address / GRANULE)?.load(Acquire);
         let state = self.memory.start + (entry & !IS_HEAP) + address % GRANULE;
         (entry != 0).then_some((state as *mut u8, entry & IS_HEAP != 0))
     }
@@ -338,20 +359,38 @@ impl AddressSpace {
         })
     }
 
-    /// The address of its table, which is made if need be. The error is as for [`Self::add`].
-    pub fn make_table(&self) -> Result<usize, usize> {
-        let slot = self.memory.header().tables.get(self.id.0).ok_or(0usize)?;
-        self.memory.make_room(slot, 0)?;
-        Ok(self.memory.start + slot.load(Acquire))
+    /// The addresses of its table and of its array of summaries, if it has one. They are made if need be.
+    /// The error is as for [`Self::add`].
+    pub fn make_table(&self) -> Result<(usize, Option<usize>), usize> {
+        let memory = &self.memory;
+        let slot = memory.header().tables.get(self.id.0).ok_or(0usize)?;
+        memory.make_room(slot, 0, |table| {
+            // An array only saves time, so half of the storage is left to the states.
+            if let Ok(array) = memory.take(ARRAY_STRIDES, memory.capacity() / 2) {
+                // SAFETY: the room is new.
+                unsafe { set_link(table, array) };
+            }
+        })?;
+        let table = memory.start + slot.load(Acquire);
+        // SAFETY: that is a table's room.
+        Ok((table, Some(unsafe { follow_link(table) }).filter(|array| *array != table)))
     }
 
     /// Makes room for a range's states and sets them. If the storage is full, the error is the number
     /// of bytes that it holds states for.
     pub fn add(&self, bytes: Range<usize>, is_heap: bool, state: u8) -> Result<(), usize> {
-        self.make_table()?;
-        let granules = bytes.start / GRANULE..bytes.end.div_ceil(GRANULE);
-        for entry in granules.filter_map(|granule| self.table()?.get(granule)) {
-            self.memory.make_room(entry, if is_heap { IS_HEAP } else { 0 })?;
+        const LINES: usize = GRANULE / LINE;
+        let (_, array) = self.make_table()?;
+        for granule in bytes.start / GRANULE..bytes.end.div_ceil(GRANULE) {
+            let Some(entry) = self.table().and_then(|it| it.get(granule)) else { break };
+            self.memory.make_room(entry, if is_heap { IS_HEAP } else { 0 }, |room| {
+                let summaries = array.map_or(room + OWN_SUMMARIES, |it| it + granule * LINES);
+                // SAFETY: the room is new, and these are the summaries of no other granule.
+                unsafe {
+                    (summaries as *mut u8).write_bytes(FORGOTTEN, LINES);
+                    set_link(room, summaries);
+                }
+            })?;
         }
         self.pieces(bytes).for_each(|mut piece| piece.change(|states| states.fill(state)));
         Ok(())

@@ -21,39 +21,40 @@ pub struct Line<'a> {
     pub states: &'a UnsafeCell<[u8; LINE + OVERLAP]>,
 }
 
-/// A load of any of the bytes is no mistake.
-const MAY_READ: u8 = 1;
-/// A store to any of them is no mistake, and changes no state.
-const MAY_WRITE: u8 = 2;
-/// It has not been forgotten, and the bits above hold the lowest of its launch's number.
-pub const IS_MADE: u8 = 4;
+/// It has not been forgotten, and the bits from [`LAUNCH_SHIFT`] up hold the lowest of its launch's number.
+pub const IS_MADE: u8 = 1;
+/// A load of some of the bytes may be a mistake. Memory without states has the summary zero, so it passes.
+const CHECK_READS: u8 = 2;
+/// A store to some of them may be a mistake, or change a state.
+const CHECK_WRITES: u8 = 4;
 const LAUNCH_SHIFT: u32 = 3;
+pub const FORGOTTEN: u8 = CHECK_READS | CHECK_WRITES;
 
-/// The flag of the summaries under which an access needs no check.
+/// The flag of the summaries under which an access needs a check.
 #[inline(always)]
 pub fn flag_for(is_write: bool) -> u8 {
-    if is_write { MAY_WRITE } else { MAY_READ }
+    if is_write { CHECK_WRITES } else { CHECK_READS }
 }
 
 impl Line<'_> {
-    /// Whether an access that starts here and needs this flag needs no check.
+    /// Whether an access that starts here needs no check.
     #[inline(always)]
-    pub fn has(&self, flag: u8) -> bool {
-        self.summary.load(Relaxed) & flag != 0
+    pub fn passes(&self, is_write: bool) -> bool {
+        self.summary.load(Relaxed) & flag_for(is_write) == 0
     }
 
     /// Call this after the states have changed. It stores even to a summary that seems to be forgotten,
     /// since [`Self::summarise`] may be just about to set that.
     #[inline(always)]
     pub fn forget(&self) {
-        self.summary.store(0, Release);
+        self.summary.store(FORGOTTEN, Release);
     }
 
-    /// Makes the summary anew, unless it has a flag or has been made during this launch.
+    /// Makes the summary anew, unless it passes such an access or has been made during this launch.
     #[inline(always)]
-    pub fn summarise(self, flag: u8, launch: usize, is_heap: bool) {
+    pub fn summarise(self, is_write: bool, launch: usize, is_heap: bool) {
         let stamp = IS_MADE | (launch as u8) << LAUNCH_SHIFT;
-        if self.summary.load(Relaxed) & !(MAY_READ | MAY_WRITE) != stamp && !self.has(flag) {
+        if self.summary.load(Relaxed) & !FORGOTTEN != stamp && !self.passes(is_write) {
             self.make(stamp, is_heap);
         }
     }
@@ -64,7 +65,7 @@ impl Line<'_> {
         self.summary.swap(stamp | flags, AcqRel);
         // Another thread may have changed the states meanwhile. If it has forgotten the summary before
         // the swap, its change is visible now. Otherwise it has yet to do so.
-        if flags != 0 && flags & !self.flags(is_heap) != 0 {
+        if flags != FORGOTTEN && self.flags(is_heap) & !flags != 0 {
             self.forget();
         }
     }
@@ -73,10 +74,10 @@ impl Line<'_> {
         // SAFETY: threads share the states as they share the bytes that those describe.
         let states = unsafe { &*self.states.get() };
         let bits = Bits::of(states);
-        let flag_if_settled = |is_write: bool| {
+        let flag_unless_settled = |is_write: bool| {
             let is_settled = bits.are_settled_for(is_write) || bits.any == 0 && !is_heap;
-            if is_settled { flag_for(is_write) } else { 0 }
+            if is_settled { 0 } else { flag_for(is_write) }
         };
-        flag_if_settled(false) | flag_if_settled(true)
+        flag_unless_settled(false) | flag_unless_settled(true)
     }
 }

@@ -73,11 +73,26 @@ pub struct World {
     kernel_thread: Cell<Option<usize>>,
 }
 
+struct Zeros(simrun_sys::Mapping);
+
+// SAFETY: the mapping is new, private and of whole pages.
+unsafe impl Storage for Zeros {
+    fn addresses(&self) -> Range<usize> {
+        self.0.range()
+    }
+}
+
 impl World {
     pub fn new() -> Self {
+        Self::with_storage(SharedMemory::bytes_for(4))
+    }
+
+    pub fn with_storage(len: usize) -> Self {
+        let storage =
+            Zeros(simrun_sys::Mapping::private(0, len, simrun_sys::Access::Full).unwrap());
         Self {
             memory: vec![Cell::new(0); 3 * MEMORY],
-            shared: SharedMemory::new(Arc::new(OwnedStorage::new(SharedMemory::bytes_for(4)))),
+            shared: SharedMemory::new(Arc::new(storage)),
             findings: RefCell::default(),
             kernel_thread: Cell::new(None),
         }

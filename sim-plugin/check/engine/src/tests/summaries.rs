@@ -15,6 +15,8 @@ use crate::state::{HOST_NEWER, HOST_WROTE, LIVE, UNDEFINED, WRITTEN};
 use crate::summary::{LINE, OVERLAP};
 use crate::*;
 
+/// Enough storage for one array of summaries, and not for two.
+const ROOMY: usize = 600 << 30;
 const START: usize = 1 << 40;
 const LEN: usize = 4 * LINE;
 
@@ -64,7 +66,7 @@ proptest! {
         ),
         1..30,
     )) {
-        let (world, kernels, id) = (World::new(), Kernels::new(), SpaceId::of_device(0));
+        let (world, kernels, id) = (World::with_storage(ROOMY), Kernels::new(), SpaceId::of_device(0));
         let shared = (&world).shared_memory();
         let (space, checker) = (shared.space(id), DeviceChecker::new(&shared, id, &world));
         space.add(START..START + LEN + LINE, true, WRITTEN).unwrap();
@@ -90,7 +92,7 @@ proptest! {
 
 #[test]
 fn memory_without_states_passes_and_recording_lets_nothing_else_pass() {
-    let (world, kernels, id) = (World::new(), Kernels::new(), SpaceId::of_device(0));
+    let (world, kernels, id) = (World::with_storage(ROOMY), Kernels::new(), SpaceId::of_device(0));
     let shared = (&world).shared_memory();
     let (checker, access) =
         (DeviceChecker::new(&shared, id, &world), Access::new(START, 8, false, 1));
@@ -105,8 +107,35 @@ fn memory_without_states_passes_and_recording_lets_nothing_else_pass() {
             .map(|(access, is_variable)| passes(&checker, access, is_variable))
     };
     assert_eq!(outcomes(), [true, true, true, false, true]);
+    assert!(!passes(&checker, Access { address: START + GRANULE - 8, ..access }, false));
     assert!(kernels.start_recording(&shared, Duration::ZERO));
     assert_eq!(outcomes(), [false, false, false, false, true]);
     kernels.stop_recording(&shared);
     assert_eq!(outcomes(), [true, true, true, false, true]);
+}
+
+#[test]
+fn a_space_without_an_array_has_summaries_but_no_inline_checks() {
+    let world = World::with_storage(ROOMY);
+    let shared = (&world).shared_memory();
+    let check = InlineCheck { len: 8, is_write: false, back: 0, code: [0; _] };
+    for (device, has_array) in [(0, true), (1, false)] {
+        let id = SpaceId::of_device(device);
+        let (space, checker) = (shared.space(id), DeviceChecker::new(&shared, id, &world));
+        space.add(START..START + LEN, true, LIVE).unwrap();
+        assert_eq!(checker.machine_code(&check, 0).is_some(), has_array);
+        let is_passed = |at: usize| space.pieces(at..at + 8).all(|it| it.passes(false));
+        assert!(!is_passed(START));
+        checker.access(Access::new(START, 8, false, 1));
+        assert!(is_passed(START) && !is_passed(START + GRANULE / 2));
+    }
+}
+
+#[test]
+fn no_address_makes_the_check_itself_fault() {
+    let (world, id) = (World::with_storage(ROOMY), SpaceId::of_device(0));
+    let checker = DeviceChecker::new(&(&world).shared_memory(), id, &world);
+    for address in [0, (1 << 47) - 8, 1 << 47, 0xa5a5_a5a5_a5a5_a5a5, usize::MAX - 8] {
+        assert!(passes(&checker, Access::new(address, 8, true, 1), false));
+    }
 }
