@@ -152,7 +152,7 @@ thread_local! {
 }
 
 /// Runs `work` on this thread's record, unless the checker itself or a signal has led here.
-#[inline]
+#[inline(always)]
 pub fn with_thread<T>(work: impl FnOnce(&mut ThreadRecord) -> T) -> Option<T> {
     THREAD.with(|slot| {
         let thread = slot.replace(UNAVAILABLE);
@@ -243,8 +243,12 @@ pub fn synchronise<'a>(
 /// Passes on an access by the host.
 #[inline]
 pub fn host_access(access: Access) {
-    if ENGINE.watches(access.address, access.len) {
+    #[inline(never)]
+    fn slow_path(access: Access) {
         with_thread(|thread| ENGINE.host_access(&mut thread.state, access));
+    }
+    if ENGINE.watches(access.address, access.len) {
+        slow_path(access);
     }
 }
 

@@ -18,12 +18,20 @@ pub mod host {
     #[inline(always)]
     pub fn access_of<const N: usize>(Access { address, is_write, caller, .. }: Access) {
         #[inline(never)]
-        extern "C" fn slow_path(address: usize, caller: usize, len: usize, is_write: bool) {
-            let access = Access::new(address, len, is_write, caller);
-            with_thread(|thread| ENGINE.host_access(&mut thread.state, access));
+        extern "C" fn slow_path<const N: usize, const IS_WRITE: bool>(
+            address: usize,
+            caller: usize,
+        ) {
+            let access = Access::new(address, N, IS_WRITE, caller);
+            with_thread(
+                #[inline(always)]
+                |thread| ENGINE.host_access(&mut thread.state, access),
+            );
         }
-        if ENGINE.watches(address, N) {
-            slow_path(address, caller, N, is_write);
+        match is_write {
+            _ if !ENGINE.watches(address, N) => {}
+            true => slow_path::<N, true>(address, caller),
+            false => slow_path::<N, false>(address, caller),
         }
     }
 

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use simrun_events::findings::{Frame, SourcePlace};
 use simrun_sys::lock;
 
+use crate::platform::slot_of;
+
 /// The author of the entry of a table that `is_it` picks, which `new` adds if there is none.
 fn find_or_add<T>(table: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: impl FnOnce() -> T) -> u8 {
     let index = table.iter().position(is_it).unwrap_or(table.len());
@@ -55,7 +57,7 @@ impl KernelAuthors {
 #[derive(Default)]
 pub struct HostAuthors {
     /// Instructions whose stacks are current, each shifted past its author. A loop finds its own here.
-    recent: [AtomicUsize; 7],
+    recent: [AtomicUsize; 16],
     all: Mutex<Vec<Store>>,
 }
 
@@ -69,13 +71,18 @@ struct Store {
 
 impl HostAuthors {
     /// The author for the store whose hook returns to `caller`.
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, caller: usize, stack: impl FnOnce() -> Vec<Frame>) -> u8 {
-        let slot = &self.recent[caller % self.recent.len()];
+        let slot = &self.recent[slot_of(caller, self.recent.len())];
         let known = slot.load(Relaxed);
         if known >> u8::BITS == caller {
             return known as u8;
         }
+        self.look_up(caller, slot, stack)
+    }
+
+    #[cold]
+    fn look_up(&self, caller: usize, slot: &AtomicUsize, stack: impl FnOnce() -> Vec<Frame>) -> u8 {
         let mut all = lock(&self.all);
         let new = || Store { caller, stack: Vec::new(), is_current: false };
         let author = find_or_add(&mut all, |it| it.caller == caller, new);

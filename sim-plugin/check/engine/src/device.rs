@@ -168,8 +168,14 @@ impl<P: Platform> DeviceChecker<P> {
         let line = unsafe { Line::at(state, address) };
         let (state, log) = (state.cast::<[u8; N]>(), self.log());
         let is_recorded = !is_atomic && log.is_recording.load(Relaxed);
-        if line.passes(is_write) && !is_recorded {
-            return;
+        let record_if = |is_live: bool| {
+            if is_live && is_recorded {
+                self.record(address, caller, N, is_write);
+            }
+        };
+        // Outside the heaps, bytes that are not live pass too, and those are not recorded.
+        if line.passes(is_write) && (is_heap || !is_recorded) {
+            return record_if(true);
         }
         // SAFETY: a granule's states are followed by a page of zeros.
         let states = unsafe { state.read() };
@@ -187,12 +193,10 @@ impl<P: Platform> DeviceChecker<P> {
                 let authors = authors_at(state.cast(), address, N);
                 authors.get_unchecked_mut(..N.div_ceil(WORD)).fill(log.author.load(Relaxed));
             }
-        } else if !is_recorded {
-            return line.summarise(is_write, log.launches.load(Relaxed), is_heap);
+        } else {
+            line.summarise(is_write, log.launches.load(Relaxed), is_heap);
         }
-        if is_live && is_recorded {
-            self.record(address, caller, N, is_write);
-        }
+        record_if(is_live);
     }
 
     /// It is `extern` so that it cannot unwind, which lets a hook jump to it and do without a stack frame.

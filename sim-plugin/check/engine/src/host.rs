@@ -22,14 +22,9 @@ impl<P: Program> Engine<P> {
     }
 
     /// Checks a load or a store that the host is about to make, to bytes that the engine watches.
-    #[inline]
+    #[inline(always)]
     pub fn host_access(&self, thread: &mut Thread, access: Access) {
-        for mapping in self.inspect(thread, access) {
-            if !access.is_write && mapping.has_any(&access.bytes(), HOST_UNDEFINED) {
-                let is_real = || self.is_undefined(mapping, access);
-                self.report_if(Kind::UninitializedRead, mapping, access, is_real);
-            }
-        }
+        self.inspect(thread, access, DEVICE_NEWER | HOST_UNDEFINED);
     }
 
     /// Checks a `memcpy`. Undefined bytes are no mistake until they are used, so they stay undefined
@@ -43,11 +38,11 @@ impl<P: Program> Engine<P> {
         caller: usize,
     ) {
         let read = Access::read_by_call(from..from.saturating_add(len), caller);
-        let sources = self.inspect(thread, read);
+        let sources = self.inspect(thread, read, DEVICE_NEWER);
         let undefined = self.undefined_on_host(sources.iter(), &read.bytes());
         let source = sources.first().filter(|_| undefined.first() == Some(&(0..len))).cloned();
-        // The write counts as another instruction, so that it does not evict the read's run and look-up.
-        let targets = self.inspect(thread, Access::new(to, len, true, caller + 1));
+        // The write counts as another instruction, so that it does not evict the read's look-up.
+        let targets = self.inspect(thread, Access::new(to, len, true, caller + 1), 0);
         mark_undefined(targets.iter(), to, &undefined);
         if let Some(source) = source.filter(|_| targets.is_empty()) {
             self.report_if(Kind::UninitializedRead, &source, read, || true);
@@ -100,7 +95,7 @@ impl<P: Program> Engine<P> {
         offsets
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note_host_write(
         &self,
         thread: &ThreadOrder,
@@ -112,9 +107,10 @@ impl<P: Program> Engine<P> {
         self.mappings.mark_dirty(mapping, bytes);
     }
 
-    /// Records an access, reports a stale read and notes a write. Returns the mappings that it lies in.
-    #[inline]
-    fn inspect<'a>(&self, thread: &'a mut Thread, access: Access) -> &'a [Arc<Mapping>] {
+    /// Records an access and notes a write. It reports a read of bytes with any of the `wrong` flags.
+    /// Returns the mappings that the access lies in.
+    #[inline(always)]
+    fn inspect<'a>(&self, thread: &'a mut Thread, access: Access, wrong: u8) -> &'a [Arc<Mapping>] {
         let Thread { cache, order, .. } = thread;
         if self.is_recording() && !access.is_atomic {
             order.record(access);
@@ -128,12 +124,23 @@ impl<P: Program> Engine<P> {
                 // Nothing can read the device's copy of a former mapping, so it needs no author.
                 let author = |_| mapping.host_authors.of(access.caller, || self.stack());
                 self.note_host_write(order, mapping, &bytes, mapping.copy().map_or(0, author));
-            } else if mapping.has_any(&bytes, DEVICE_NEWER) {
-                let is_real = || self.is_stale(order, mapping, access);
-                self.report_if(Kind::StaleRead, mapping, access, is_real);
+            } else if mapping.has_any(&bytes, wrong) {
+                self.report_read(order, mapping, access, wrong);
             }
         }
         mappings
+    }
+
+    #[cold]
+    fn report_read(&self, thread: &mut ThreadOrder, mapping: &Mapping, access: Access, wrong: u8) {
+        if mapping.has_any(&access.bytes(), wrong & DEVICE_NEWER) {
+            let is_real = || self.is_stale(thread, mapping, access);
+            self.report_if(Kind::StaleRead, mapping, access, is_real);
+        }
+        if mapping.has_any(&access.bytes(), wrong & HOST_UNDEFINED) {
+            let is_real = || self.is_undefined(mapping, access);
+            self.report_if(Kind::UninitializedRead, mapping, access, is_real);
+        }
     }
 
     #[cold]

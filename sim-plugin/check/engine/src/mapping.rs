@@ -120,6 +120,32 @@ impl Mapping {
         })
     }
 
+    /// Visits those pieces. Nearly every access is one piece, and then a constant length stays one, which
+    /// makes a host loop over mapped data three times as fast.
+    #[inline(always)]
+    fn visit_pieces(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, Piece<'_>)) {
+        #[inline(never)]
+        fn in_general(
+            this: &Mapping,
+            bytes: Range<usize>,
+            mut visit: impl FnMut(usize, Piece<'_>),
+        ) {
+            this.pieces(&bytes).for_each(|(at, piece)| visit(at, piece));
+        }
+        let (offset, len) =
+            (bytes.start.wrapping_sub(self.host.start), bytes.end.wrapping_sub(bytes.start));
+        match self.copy() {
+            Some(DeviceCopy { space, address, .. })
+                if self.host.contains(&bytes.start)
+                    && (1..=self.host.end - bytes.start).contains(&len)
+                    && let Some(piece) = space.piece(address + offset, len) =>
+            {
+                visit(bytes.start, piece)
+            }
+            _ => in_general(self, bytes.clone(), visit),
+        }
+    }
+
     /// The authors of those pieces.
     #[inline]
     fn authors(&self, bytes: &Range<usize>) -> impl Iterator<Item = &mut [u8]> {
@@ -149,51 +175,73 @@ impl Mapping {
     }
 
     /// Visits the states of some host bytes in pieces, each with the host address of its first byte.
-    #[inline]
+    #[inline(always)]
     pub fn visit(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &[u8])) {
-        let (start, offsets) = (self.clip(bytes).start, self.offsets(bytes));
-        match &self.states {
-            // SAFETY: see the implementation of `Sync`.
-            States::Former { states, .. } => visit(start, unsafe { &(&*states.get())[offsets] }),
-            States::Mapped(_) => self.pieces(bytes).for_each(|(at, it)| visit(at, it.states())),
-        }
-    }
-
-    /// The same, to change them.
-    #[inline]
-    fn visit_mut(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, &mut [u8])) {
-        let (start, offsets) = (self.clip(bytes).start, self.offsets(bytes));
         match &self.states {
             States::Former { states, .. } => {
                 // SAFETY: see the implementation of `Sync`.
-                visit(start, unsafe { &mut (&mut *states.get())[offsets] })
+                visit(self.clip(bytes).start, unsafe { &(&*states.get())[self.offsets(bytes)] })
             }
-            States::Mapped(_) => {
-                self.pieces(bytes).for_each(|(at, mut it)| it.change(|states| visit(at, states)));
-            }
+            States::Mapped(_) => self.visit_pieces(
+                bytes,
+                #[inline(always)]
+                |at, it| visit(at, it.states()),
+            ),
         }
     }
 
-    #[inline]
+    /// The same, to change them. With an `author`, that becomes theirs, unless this is a former mapping.
+    #[inline(always)]
+    fn visit_mut(
+        &self,
+        bytes: &Range<usize>,
+        author: Option<u8>,
+        mut visit: impl FnMut(usize, &mut [u8]),
+    ) {
+        match &self.states {
+            States::Former { states, .. } => {
+                // SAFETY: see the implementation of `Sync`.
+                visit(self.clip(bytes).start, unsafe {
+                    &mut (&mut *states.get())[self.offsets(bytes)]
+                })
+            }
+            States::Mapped(_) => self.visit_pieces(
+                bytes,
+                #[inline(always)]
+                |at, mut it| {
+                    it.change(|states| visit(at, states));
+                    if let Some(author) = author {
+                        it.set_author(author);
+                    }
+                },
+            ),
+        }
+    }
+
+    #[inline(always)]
     pub fn has_any(&self, bytes: &Range<usize>, flags: u8) -> bool {
         let mut found = false;
-        self.visit(bytes, |_, states| found = found || state::any(states, flags));
+        self.visit(
+            bytes,
+            #[inline(always)]
+            |_, states| found = found || state::any(states, flags),
+        );
         found
     }
 
-    #[inline]
     pub fn change(&self, bytes: &Range<usize>, clear: u8, set: u8) {
-        self.visit_mut(bytes, |_, states| {
-            // A state of zero belongs to a mapping that another thread has just removed.
-            states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { *it & !clear | set });
-        });
+        self.visit_mut(bytes, None, |_, states| state::change(states, clear, set));
     }
 
     /// Notes that host bytes have been written, after `tasks` nowait tasks that do not wait for that.
-    #[inline]
+    #[inline(always)]
     pub fn note_host_write(&self, bytes: &Range<usize>, author: u8, tasks: u64) {
-        self.change(bytes, INVALID_ON_HOST, HOST_WROTE);
-        self.authors(bytes).for_each(|authors| authors.fill(author));
+        self.visit_mut(
+            bytes,
+            Some(author),
+            #[inline(always)]
+            |_, states| state::change(states, INVALID_ON_HOST, HOST_WROTE),
+        );
         if self.written_at.load(Relaxed) < tasks {
             self.written_at.store(tasks, Relaxed);
         }
@@ -207,7 +255,7 @@ impl Mapping {
     }
 
     /// Has the next launch look at some host bytes again. Returns whether the mapping was clean.
-    #[inline]
+    #[inline(always)]
     pub fn mark_dirty(&self, bytes: &Range<usize>) -> bool {
         let (offsets, mut was_clean) = (self.offsets(bytes), false);
         let blocks = self.dirty.get(offsets.start / BLOCK..offsets.end.div_ceil(BLOCK));
@@ -267,7 +315,7 @@ impl Mapping {
         flag: u8,
         new: impl Fn(u8, bool) -> u8,
     ) {
-        self.visit_mut(&(start..start + host.len()), |at, states| {
+        self.visit_mut(&(start..start + host.len()), None, |at, states| {
             let device = self.device_bytes(platform, &(at..at + states.len())).unwrap_or_default();
             for ((state, device), host) in states.iter_mut().zip(device).zip(&host[at - start..]) {
                 if *state & flag != 0 {
@@ -357,7 +405,7 @@ impl Mapping {
     /// one read gives one finding. Returns whether this one still knows of any others.
     pub fn yield_to(&self, newer: &Self) -> bool {
         newer.visit(&self.host, |first, theirs| {
-            self.visit_mut(&(first..first + theirs.len()), |at, own| {
+            self.visit_mut(&(first..first + theirs.len()), None, |at, own| {
                 for (own, theirs) in own.iter_mut().zip(&theirs[at - first..]) {
                     *own &= if theirs & INVALID_ON_HOST == 0 { !0 } else { !INVALID_ON_HOST };
                 }

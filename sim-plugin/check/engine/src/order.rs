@@ -207,7 +207,7 @@ impl ThreadOrder {
         Self { is_main, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, access: Access) {
         self.recorder.get_or_insert_with(Recorder::boxed).add(access);
     }

@@ -40,7 +40,9 @@ impl Access {
     /// The addresses of its bytes.
     #[inline(always)]
     pub fn bytes(&self) -> Range<usize> {
-        self.address..self.address.saturating_add(self.len)
+        // Unlike a saturating sum, this leaves a constant length for the compiler to see.
+        let start = self.address.min(usize::MAX - self.len);
+        start..start + self.len
     }
 
     /// The bytes within `bounds` that are searched for signs of a write by uninstrumented code. They
@@ -52,6 +54,14 @@ impl Access {
         let end = (bytes.end + REACH).min(bytes.end.next_multiple_of(PAGE));
         start.max(bounds.start)..end.min(bounds.end)
     }
+}
+
+/// The slot for an instruction in a table whose length is a power of two. Evenly spaced instructions get
+/// evenly spread slots.
+#[inline(always)]
+pub(crate) fn slot_of(caller: usize, len: usize) -> usize {
+    const GOLDEN_RATIO: usize = 0x9e37_79b9_7f4a_7c15;
+    caller.wrapping_mul(GOLDEN_RATIO) >> (usize::BITS - len.ilog2())
 }
 
 /// The return addresses on a stack. It is a set, so that the depth of a recursion does not count.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::platform::Access;
+use crate::platform::{Access, slot_of};
 
 /// The accesses of one instruction at evenly spaced addresses.
 ///
@@ -39,7 +39,7 @@ impl Run {
 
     /// Adds an access of the same length if it continues the run at either end. Returns whether the
     /// run now holds that access.
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, address: usize) -> bool {
         let offset = address.wrapping_sub(self.start);
         if self.count == 1 && offset != 0 {
@@ -87,18 +87,22 @@ impl Run {
     }
 }
 
-const OPEN: usize = 127;
-/// Runs beyond this many are dropped, because scattered accesses would fill any memory.
-const CLOSED: usize = 16 << 10;
+/// How many instructions can be extending a run at once.
+const OPEN: usize = 1024;
+/// Beyond this many runs, an instruction's new run replaces its last, because scattered accesses would
+/// fill any memory.
+const KEPT: usize = 16 << 10;
 
 /// One thread's runs. It holds no pointer, so processes can share it. Zeros are an empty recorder.
 #[repr(C)]
 pub struct Recorder {
-    is_used: usize,
-    closed_len: usize,
-    /// The run that each instruction is extending, by a hash of the instruction's address.
-    open: [Run; OPEN],
-    closed: [Run; CLOSED],
+    len: usize,
+    /// How many slots are taken.
+    open: usize,
+    /// A hash table with the position, from 1, of the run that each instruction is extending. Instructions
+    /// never share a slot, or each of their accesses would count as scattered.
+    slots: [u16; 2 * OPEN],
+    runs: [Run; KEPT + OPEN],
 }
 
 impl Recorder {
@@ -107,33 +111,57 @@ impl Recorder {
         unsafe { Box::new_zeroed().assume_init() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, access: Access) {
         let Access { address, len, is_write, caller, .. } = access;
-        let run = &mut self.open[caller % OPEN];
-        let is_alike = run.caller == caller && run.len == len && run.is_write() == is_write;
-        if is_alike && run.extend(address) {
-            return;
+        // A copy has one caller for its read and its write.
+        let mut slot = slot_of(caller + usize::from(is_write), self.slots.len());
+        while let Some(run) = self.runs.get_mut(usize::from(self.slots[slot]).wrapping_sub(1)) {
+            if run.caller != caller || run.is_write() != is_write {
+                slot = (slot + 1) % self.slots.len();
+            } else if run.len == len && run.extend(address) {
+                return;
+            } else {
+                break;
+            }
         }
-        let old = std::mem::replace(run, Run { caller, ..Run::whole(access.bytes(), is_write) });
-        if let Some(slot) = self.closed.get_mut(self.closed_len).filter(|_| old.count > 0) {
-            *slot = old;
-            self.closed_len += 1;
-        }
-        self.is_used = 1;
+        self.start_run(slot, access);
     }
 
-    /// Whether any run may access a range.
+    #[inline(never)]
+    fn start_run(&mut self, slot: usize, access: Access) {
+        let is_new = self.slots[slot] == 0;
+        if is_new && self.open == OPEN {
+            self.close_all(KEPT);
+            return self.add(access);
+        }
+        if is_new || self.len < KEPT {
+            (self.len, self.open) = (self.len + 1, self.open + usize::from(is_new));
+            self.slots[slot] = self.len as u16;
+        }
+        if let Some(run) = self.runs.get_mut(usize::from(self.slots[slot]).wrapping_sub(1)) {
+            *run = Run { caller: access.caller, ..Run::whole(access.bytes(), access.is_write) };
+        }
+    }
+
+    /// Lets no run grow any more, and keeps at most so many.
+    fn close_all(&mut self, most: usize) {
+        (self.len, self.open) = (self.len.min(most), 0);
+        self.slots.fill(0);
+    }
+
+    /// Whether any run may access a range. It does not take long to find out.
     pub fn may_reach(&self, bytes: &Range<usize>) -> bool {
-        let reaches = |run: &Run| run.count > 0 && run.start < bytes.end && bytes.start < run.end();
-        self.is_used != 0 && (self.closed_len > 0 || self.open.iter().any(reaches))
+        const MOST_SEARCHED: usize = 128;
+        let reaches = |run: &Run| run.start < bytes.end && bytes.start < run.end();
+        self.len > MOST_SEARCHED || self.runs[..self.len].iter().any(reaches)
     }
 
     /// Moves all runs out.
     pub fn drain(&mut self, runs: &mut Vec<Run>) {
-        if std::mem::take(&mut self.is_used) != 0 {
-            runs.extend(self.closed.iter().take(std::mem::take(&mut self.closed_len)));
-            runs.extend(self.open.iter_mut().filter(|run| run.count > 0).map(std::mem::take));
+        if self.len > 0 {
+            runs.extend(self.runs.iter().take(self.len));
+            self.close_all(0);
         }
     }
 }
@@ -163,6 +191,37 @@ mod tests {
                 "{a:?} {b:?}"
             );
         }
+    }
+
+    #[test]
+    fn each_instruction_of_a_long_loop_keeps_one_run_however_they_are_spaced() {
+        for spacing in 1..300 {
+            let mut recorder = Recorder::boxed();
+            // Earlier loops have filled nearly all slots.
+            (0..OPEN - 10)
+                .for_each(|it| recorder.add(Access::new(it, 1, false, (1 << 20) + 7 * it)));
+            for (round, instruction) in (0..500).flat_map(|it| (0..100).map(move |at| (it, at))) {
+                // As in a copy, each caller both reads and writes.
+                let (caller, is_write) = (0x5000 + instruction / 2 * spacing, instruction % 2 == 1);
+                recorder.add(Access::new((instruction << 20) + round * 8, 8, is_write, caller));
+            }
+            let mut runs = Vec::new();
+            recorder.drain(&mut runs);
+            assert_eq!(runs.iter().filter(|it| it.count > 450).count(), 100, "{spacing}");
+        }
+    }
+
+    #[test]
+    fn a_loop_is_recorded_after_any_number_of_scattered_accesses() {
+        let (mut recorder, mut runs) = (Recorder::boxed(), Vec::new());
+        for index in 0..10 * KEPT {
+            recorder.add(Access::new(index * index, 1, false, 1 + index % 7));
+        }
+        (0..3 * OPEN).for_each(|caller| recorder.add(Access::new(0, 1, false, 100 + caller)));
+        (0..50).for_each(|index| recorder.add(Access::new(8 * index, 8, true, 50)));
+        recorder.drain(&mut runs);
+        assert!(runs.len() > KEPT && runs.iter().any(|it| it.is_write() && it.count == 50));
+        assert!(!recorder.may_reach(&(0..usize::MAX)));
     }
 
     #[test]

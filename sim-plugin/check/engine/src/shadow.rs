@@ -220,7 +220,7 @@ impl<'a> Piece<'a> {
     }
 
     /// Changes the states in any way.
-    #[inline]
+    #[inline(always)]
     pub fn change(&mut self, change: impl FnOnce(&mut [u8])) {
         change(self.states);
         self.lines_from(OVERLAP).for_each(|line| line.forget());
@@ -231,7 +231,17 @@ impl<'a> Piece<'a> {
     #[inline]
     pub fn note_kernel_write(&mut self, len: usize, author: u8) {
         self.states[..len].fill(state::WRITTEN);
-        self.authors.fill(author);
+        self.set_author(author);
+    }
+
+    #[inline(always)]
+    pub fn set_author(&mut self, author: u8) {
+        // For a single access, a call of `memset` would take longer than all the rest.
+        match &mut *self.authors {
+            [only] => *only = author,
+            [first, second] => [*first, *second] = [author; 2],
+            authors => authors.fill(author),
+        }
     }
 
     /// Whether the summaries show that a kernel's access to all the bytes needs no check.
@@ -247,7 +257,7 @@ impl<'a> Piece<'a> {
     }
 
     /// The lines that hold its bytes, or the `before` bytes that precede them in the granule.
-    #[inline]
+    #[inline(always)]
     fn lines_from(&self, before: usize) -> impl Iterator<Item = Line<'a>> {
         let offset = self.address % GRANULE;
         let granule = self.states.as_ptr().wrapping_sub(offset);
@@ -349,14 +359,20 @@ impl AddressSpace {
             if bytes.start < end { bytes.start / GRANULE..end.div_ceil(GRANULE) } else { 0..0 };
         granules.filter_map(move |granule| {
             let address = bytes.start.max(granule * GRANULE);
-            let (first, is_heap) = self.state(address)?;
-            let len = end.min((granule + 1) * GRANULE) - address;
-            // SAFETY: these lie in one granule's states, and any value is a state.
-            let (states, authors) = unsafe {
-                (std::slice::from_raw_parts_mut(first, len), authors_at(first, address, len))
-            };
-            Some(Piece { address, states, authors, is_heap })
+            self.piece(address, end.min((granule + 1) * GRANULE) - address)
         })
+    }
+
+    /// The states of `len` bytes, unless they lie in several granules or have none.
+    #[inline(always)]
+    pub fn piece(&self, address: usize, len: usize) -> Option<Piece<'_>> {
+        let (first, is_heap) =
+            self.state(address).filter(|_| len <= GRANULE - address % GRANULE)?;
+        // SAFETY: these lie in one granule's states, and any value is a state.
+        let (states, authors) = unsafe {
+            (std::slice::from_raw_parts_mut(first, len), authors_at(first, address, len))
+        };
+        Some(Piece { address, states, authors, is_heap })
     }
 
     /// The addresses of its table and of its array of summaries, if it has one. They are made if need be.

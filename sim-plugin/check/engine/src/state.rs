@@ -34,7 +34,7 @@ pub struct Bits {
 }
 
 impl Bits {
-    #[inline]
+    #[inline(always)]
     pub fn of(states: &[u8]) -> Self {
         let (all, any) = states.iter().fold((u8::MAX, 0), |(all, any), it| (all & it, any | it));
         Self { all, any }
@@ -49,9 +49,18 @@ impl Bits {
 }
 
 /// Whether any of the states has any of the flags.
-#[inline]
+#[inline(always)]
 pub fn any(states: &[u8], flags: u8) -> bool {
-    states.chunks(PAGE).any(|chunk| chunk.iter().fold(0, |all, state| all | state) & flags != 0)
+    let has_any = |chunk: &[u8]| Bits::of(chunk).any & flags != 0;
+    let (pages, rest) = states.as_chunks::<PAGE>();
+    pages.iter().any(|page| has_any(page)) || has_any(rest)
+}
+
+/// Clears some flags of the states and sets others. A state of zero belongs to a mapping that another
+/// thread has just removed, and stays zero.
+#[inline(always)]
+pub fn change(states: &mut [u8], clear: u8, set: u8) {
+    states.iter_mut().for_each(|it| *it = if *it == 0 { 0 } else { *it & !clear | set });
 }
 
 /// Whether all of the states have a flag.

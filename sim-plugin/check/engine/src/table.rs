@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, Weak};
 use simrun_sys::{PAGE, lock, read, write};
 
 use crate::mapping::Mapping;
-use crate::platform::{Access, Platform};
+use crate::platform::{Access, Platform, slot_of};
 
 /// Pages this many apart share a flag in the page filter, which only costs a needless look-up.
 const FILTER_LEN: usize = 1 << 26;
@@ -115,7 +115,7 @@ impl Mappings {
     }
 
     /// Has the next launch look at some host bytes of a mapping again.
-    #[inline]
+    #[inline(always)]
     pub fn mark_dirty(&self, mapping: &Arc<Mapping>, bytes: &Range<usize>) {
         if mapping.mark_dirty(bytes) {
             self.add_dirty(mapping);
@@ -240,8 +240,13 @@ impl Table {
 }
 
 /// One thread's last look-up for each instruction, by a hash of the instruction's address.
-#[derive(Default)]
-pub struct Cache([CacheEntry; 31]);
+pub struct Cache([CacheEntry; Self::LEN]);
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| CacheEntry::default()))
+    }
+}
 
 #[derive(Default)]
 struct CacheEntry {
@@ -250,22 +255,31 @@ struct CacheEntry {
     mappings: Vec<Arc<Mapping>>,
 }
 
+impl CacheEntry {
+    #[inline(never)]
+    fn refill(&mut self, mappings: &Mappings, bytes: Range<usize>, generation: u64) {
+        let table = mappings.read();
+        self.mappings.clear();
+        self.mappings.extend(table.on_host(&bytes).cloned());
+        self.bytes = table.uniform_range(bytes.start);
+        // An access across the edge of a mapping is looked up each time.
+        self.generation = if bytes.end > self.bytes.end { 0 } else { generation };
+    }
+}
+
 impl Cache {
+    const LEN: usize = 128;
+
     /// The present and former mappings that a host access lies in.
-    #[inline]
+    #[inline(always)]
     pub fn look_up(&mut self, mappings: &Mappings, access: Access) -> &[Arc<Mapping>] {
-        let (entry, bytes) = (&mut self.0[access.caller % 31], access.bytes());
+        let (entry, bytes) = (&mut self.0[slot_of(access.caller, Self::LEN)], access.bytes());
         let generation = mappings.generation.load(Acquire);
         if entry.generation != generation
             || bytes.start < entry.bytes.start
             || bytes.end > entry.bytes.end
         {
-            let table = mappings.read();
-            entry.mappings.clear();
-            entry.mappings.extend(table.on_host(&bytes).cloned());
-            entry.bytes = table.uniform_range(bytes.start);
-            // An access across the edge of a mapping is looked up each time.
-            entry.generation = if bytes.end > entry.bytes.end { 0 } else { generation };
+            entry.refill(mappings, bytes, generation);
         }
         &entry.mappings
     }
