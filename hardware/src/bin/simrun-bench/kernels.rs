@@ -19,14 +19,14 @@ const BUILDS: [(&str, &[&str]); 4] = [
 /// The index of the plain build for the virtual GPU.
 const GPU: usize = 2;
 
-pub fn print(bench: &Bench, only: &[String]) -> Result<()> {
-    let program = |build: usize| format!("kernels-{build}");
+pub fn print(bench: &Bench, source: &str, only: &[String]) -> Result<()> {
+    let program = |build: usize| format!("{source}-{build}");
     for (build, (_, options)) in BUILDS.iter().enumerate() {
-        bench.build_with_simrun("kernels", &[options, &["-lm"][..]].concat(), &program(build))?;
+        bench.build_with_simrun(source, &[options, &["-lm"][..]].concat(), &program(build))?;
     }
     let titles = BUILDS.map(|(title, _)| title).join(" | ");
     println!(
-        "| Each launch | {titles} | The GPU on one core, against all |\n|---|--:|--:|--:|--:|--:|"
+        "| Each round | {titles} | The GPU on one core, against all |\n|---|--:|--:|--:|--:|--:|"
     );
     let (workloads, mut products) = (workloads_of(bench, &program(0), only)?, [1.0; BUILDS.len()]);
     for name in &workloads {

@@ -38,14 +38,17 @@ enum Table {
     Scaling,
     /// Each workload of kernels.c, on the CPU device and on the virtual GPU
     Kernels,
-    /// Two of those on the virtual GPU and on Oclgrind
+    /// The same for patterns.c
+    Patterns,
+    /// Two workloads of kernels.c on the virtual GPU and on Oclgrind
     Oclgrind,
 }
 
 fn main() -> Result<()> {
     let Arguments { tables, only, rounds } = Arguments::parse();
     let bench = Bench::new(rounds)?;
-    if tables.is_empty() || tables.iter().any(|it| !matches!(it, Table::Kernels | Table::Oclgrind))
+    if tables.is_empty()
+        || tables.iter().any(|it| !matches!(it, Table::Kernels | Table::Patterns | Table::Oclgrind))
     {
         bench.find_peers()?;
     }
@@ -56,7 +59,8 @@ fn main() -> Result<()> {
             Table::Crowded => speed::crowded(&bench, &only)?,
             Table::Program => footprint::print(&bench)?,
             Table::Scaling => scaling::print(&bench)?,
-            Table::Kernels => kernels::print(&bench, &only)?,
+            Table::Kernels => kernels::print(&bench, "kernels", &only)?,
+            Table::Patterns => kernels::print(&bench, "patterns", &only)?,
             Table::Oclgrind => kernels::against_oclgrind(&bench)?,
         }
         println!();

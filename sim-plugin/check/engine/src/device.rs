@@ -238,7 +238,24 @@ impl<P: Platform> DeviceChecker<P> {
 
     /// Checks an access by a device that checks bounds itself, and has memory of which the engine knows
     /// nothing. It also knows whether the access `uses_poison`, so its bytes are not looked at.
+    #[inline(always)]
     pub fn access_in_bounds(&self, access: Access, uses_poison: bool) {
+        // Lanes that are not neighbours come one by one. Without this, `sparse_product` of `bench/patterns.c`
+        // takes half as long again on the virtual GPU.
+        // SAFETY: that is the address's state.
+        let passes = |(state, _): (*mut u8, _)| {
+            unsafe { Line::at(state, access.address) }.passes(access.is_write)
+        };
+        if access.len > summary::OVERLAP
+            || self.log().is_recording.load(Relaxed)
+            || !self.space.state(access.address).is_some_and(passes)
+        {
+            self.inspect_in_bounds(access, uses_poison);
+        }
+    }
+
+    #[inline(never)]
+    fn inspect_in_bounds(&self, access: Access, uses_poison: bool) {
         if self.inspect(access, false) && uses_poison && self.is_undefined_read(access) {
             self.report_if(Kind::UninitializedRead, access, access.address, || true);
         }

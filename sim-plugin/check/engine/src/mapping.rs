@@ -120,8 +120,8 @@ impl Mapping {
         })
     }
 
-    /// Visits those pieces. Nearly every access is one piece, and then a constant length stays one, which
-    /// makes a host loop over mapped data three times as fast.
+    /// Visits those pieces. Nearly every access is one piece, and then the compiler sees its constant length.
+    /// Without that and the inlining around it, `host_loop` of `bench/patterns.c` takes twice as long.
     #[inline(always)]
     fn visit_pieces(&self, bytes: &Range<usize>, mut visit: impl FnMut(usize, Piece<'_>)) {
         #[inline(never)]

@@ -4,7 +4,7 @@
 //! checks, so this is done to the copy of the image that is loaded. Each call gets code of its own, in a
 //! further segment. A call that is not found here merely stays slower.
 //!
-//! Without this, `triad` of `bench/kernels.c` takes two thirds longer under `--check`.
+//! Without this, `triad` of `bench/kernels.c` takes over three times as long under `--check`.
 
 use std::collections::HashMap;
 
