@@ -12,7 +12,6 @@ use std::cmp::Reverse;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
-use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use crate::access::{Access, Stacks};
@@ -227,8 +226,8 @@ pub(crate) struct Warp<'g> {
     pub(crate) state: WarpState,
     /// The lanes that have not ended.
     live: Mask,
-    /// All groups but the one that is running. Each has lanes of its own, which limits their number.
-    groups: ArrayVec<Group<'g>, LANES>,
+    /// All groups but the one that is running.
+    groups: Vec<Group<'g>>,
     /// How many more times it may go round a loop in this turn.
     pub(crate) loops: usize,
     /// The same for calls and returns.
@@ -267,7 +266,7 @@ impl<'g> Warp<'g> {
             polls: [0; _],
             idle_polls: 0,
         };
-        Self { state, live: 0, groups: ArrayVec::new(), loops: 0, calls: 0, preemptions: 0 }
+        Self { state, live: 0, groups: Vec::new(), loops: 0, calls: 0, preemptions: 0 }
     }
 
     /// Puts its lanes at the start of the kernel, with the arguments in their registers.
@@ -367,8 +366,7 @@ impl<'g> Warp<'g> {
     /// Makes some groups ready. Says whether there were any.
     fn wake(&mut self, is_wanted: impl Fn(Status) -> bool) -> bool {
         let woken: SmallVec<[_; 4]> =
-            self.groups.iter().filter(|it| is_wanted(it.status)).cloned().collect();
-        self.groups.retain(|it| !is_wanted(it.status));
+            self.groups.extract_if(.., |it| is_wanted(it.status)).collect();
         let has_any = !woken.is_empty();
         woken.into_iter().for_each(|group| self.park(Group { status: Status::Ready, ..group }));
         has_any

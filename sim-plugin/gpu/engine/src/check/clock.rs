@@ -78,61 +78,33 @@ impl Clock {
 
     /// Raises each time to the other clock's.
     pub(super) fn join(&mut self, other: &Self) {
-        match self.joined(other) {
-            Joined::Same | Joined::Own => {}
-            Joined::Other => *self = other.clone(),
-            Joined::New(clock) => *self = clock,
+        if !other.is_zero() && !self.is_same(other) {
+            *self = self.joined(other);
         }
     }
 
     /// The result is `other` or `self` wherever it can be, so that later joins find them the same.
-    #[inline]
-    fn joined(&self, other: &Self) -> Joined {
-        match (self.0.as_deref(), other.0.as_deref()) {
-            _ if self.is_same(other) => Joined::Same,
-            (None, _) => Joined::Other,
-            (_, None) => Joined::Own,
-            (Some(own), Some(others)) => own.joined(others),
-        }
-    }
-}
-
-/// The join of two clocks. It names one of them if it can, since counting references takes most of the time.
-enum Joined {
-    /// They are the very same.
-    Same,
-    Own,
-    Other,
-    New(Clock),
-}
-
-impl Node {
-    fn joined(&self, other: &Self) -> Joined {
-        match (self, other) {
-            (Self::Leaf(own), Self::Leaf(others)) => {
-                match std::array::from_fn(|index| own[index].max(others[index])) {
-                    times if times == *others => Joined::Other,
-                    times if times == *own => Joined::Own,
-                    times => Joined::New(Clock::of(Self::Leaf(times))),
-                }
+    fn joined(&self, other: &Self) -> Self {
+        let (node, is_own, is_others) = match (self.0.as_deref(), other.0.as_deref()) {
+            _ if self.is_zero() || self.is_same(other) => return other.clone(),
+            (Some(Node::Leaf(own)), Some(Node::Leaf(others))) => {
+                let times = std::array::from_fn(|index| own[index].max(others[index]));
+                (Node::Leaf(times), times == *own, times == *others)
             }
-            (Self::Inner(own), Self::Inner(others)) => {
-                let mut joins: [_; BRANCHES] =
+            (Some(Node::Inner(own)), Some(Node::Inner(others))) => {
+                let children: [Self; BRANCHES] =
                     std::array::from_fn(|index| own[index].joined(&others[index]));
-                if joins.iter().all(|it| matches!(it, Joined::Same | Joined::Other)) {
-                    return Joined::Other;
-                } else if joins.iter().all(|it| matches!(it, Joined::Same | Joined::Own)) {
-                    return Joined::Own;
-                }
-                let child = |index: usize| match std::mem::replace(&mut joins[index], Joined::Same)
-                {
-                    Joined::Same | Joined::Own => own[index].clone(),
-                    Joined::Other => others[index].clone(),
-                    Joined::New(clock) => clock,
-                };
-                Joined::New(Clock::of(Self::Inner(std::array::from_fn(child))))
+                let are_all =
+                    |of: &[Self; BRANCHES]| children.iter().zip(of).all(|(a, b)| a.is_same(b));
+                let (is_own, is_others) = (are_all(own), are_all(others));
+                (Node::Inner(children), is_own, is_others)
             }
-            _ => Joined::Own,
+            _ => return self.clone(),
+        };
+        match (is_others, is_own) {
+            (true, _) => other.clone(),
+            (_, true) => self.clone(),
+            _ => Self::of(node),
         }
     }
 }

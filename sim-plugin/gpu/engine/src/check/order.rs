@@ -66,7 +66,7 @@ impl KnowledgeList {
     pub(super) fn push_if_new(&mut self, new: &Knowledge, format: Format) -> bool {
         let times = &new.warps[..format.warps() as usize];
         let is_new = !(self.clocks.last().is_some_and(|it| it.is_same(&new.clock))
-            && self.times.iter().rev().zip(times.iter().rev()).all(|(a, b)| a == b));
+            && self.times.ends_with(times));
         if is_new {
             self.times.extend(times);
             self.clocks.push(new.clock.clone());
