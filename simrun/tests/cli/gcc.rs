@@ -348,7 +348,7 @@ fn each_kind_of_mistake_is_found_at_its_line() {
         "write_before_section",
     ] {
         let source = std::fs::read_to_string(format!("{DEFECTS}/{name}.c")).unwrap();
-        let kind = source.lines().find_map(|line| line.strip_prefix("// finding: ")).unwrap();
+        let kind = crate::defects::field(&source, "finding").unwrap();
         let line = source.lines().position(|line| line.contains("// FAULT")).unwrap() + 1;
         let ran = built(&source, "-fopenmp").run("simrun exec ./app");
         ran.assert_fails(66, &format!("error[{kind}]"));
