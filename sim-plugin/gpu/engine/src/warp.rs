@@ -224,7 +224,8 @@ pub(crate) enum Pause {
 
 pub(crate) struct Warp<'g> {
     pub(crate) state: WarpState,
-    /// The lanes that have not ended.
+    /// The lanes that the block has threads for, and those of them that have not ended.
+    started: Mask,
     live: Mask,
     /// All groups but the one that is running.
     groups: Vec<Group<'g>>,
@@ -266,7 +267,7 @@ impl<'g> Warp<'g> {
             polls: [0; _],
             idle_polls: 0,
         };
-        Self { state, live: 0, groups: Vec::new(), loops: 0, calls: 0, preemptions: 0 }
+        Self { state, started: 0, live: 0, groups: Vec::new(), loops: 0, calls: 0, preemptions: 0 }
     }
 
     /// Puts its lanes at the start of the kernel, with the arguments in their registers.
@@ -288,7 +289,8 @@ impl<'g> Warp<'g> {
         }
         self.state.stacks.tops = Row::splat(0);
         self.state.order = grid.checks.as_ref().map(|_| Box::new(WarpOrder::new(self.state.index)));
-        self.live = Mask::MAX >> LANES.saturating_sub(grid.threads - self.state.index * LANES);
+        self.started = Mask::MAX >> LANES.saturating_sub(grid.threads - self.state.index * LANES);
+        self.live = self.started;
         let stack_limit = (grid.settings.stack_bytes as u64 + code.stack_bytes) as i64;
         let frame = Rc::new(Frame {
             code,
@@ -391,15 +393,23 @@ impl<'g> Warp<'g> {
                 Cause::Unsupported(code.error(context.grid.program(), group.paused_at, cause));
             return Err(self.group_fault(context, group, cause));
         }
-        self.note_meeting(context, at(members).fold(0, |lanes, group| lanes | group.lanes));
+        let arrived = at(members).fold(0, |lanes, group| lanes | group.lanes);
+        self.note_meeting(context, arrived, Value::Constant(members.into()));
         Ok(self.wake(|status| status == Status::AtWarpBarrier(members)))
     }
 
-    /// Tells the checks that some lanes have met at a barrier of the warp.
+    /// Tells the checks that some lanes have come to a barrier of the warp. Those that name the same
+    /// `members` meet each other, and any of the members that have ended.
     #[inline(always)]
-    fn note_meeting(&mut self, context: &Context<'_>, lanes: Mask) {
-        if let Some(order) = &mut self.state.order {
-            context.note_meeting(order, (lanes != self.live).then_some(lanes));
+    fn note_meeting(&mut self, context: &Context<'_>, lanes: Mask, members: Value) {
+        if self.state.order.is_none() {
+            return;
+        }
+        for (lanes, members) in self.split(lanes, members) {
+            let lanes = lanes | members as Mask & self.started & !self.live;
+            if let Some(order) = &mut self.state.order {
+                context.note_meeting(order, (lanes != self.started).then_some(lanes));
+            }
         }
     }
 
@@ -497,7 +507,7 @@ impl<'g> Warp<'g> {
                     if absent != 0 && lanes_of(lanes).any(|lane| get(lane) & absent != 0) {
                         return self.wait_for_lanes(context, members, ready(lanes, frame, next));
                     }
-                    self.note_meeting(context, lanes);
+                    self.note_meeting(context, lanes, members);
                 }
                 End::Exit | End::Return
                     if matches!(block.end, End::Exit) || frame.caller.is_none() =>

@@ -573,7 +573,7 @@ impl Context<'_> {
         )
     }
 
-    /// Some lanes of a warp have met at a barrier of their own, or else all that have not ended.
+    /// Some lanes of a warp have met at a barrier of their own, or else all of them.
     pub(crate) fn note_meeting(&self, order: &mut WarpOrder, part: Option<Mask>) {
         match part.zip(self.grid.checks.as_ref()) {
             Some((lanes, checks)) => order.meet_in_part(checks.format, self.block_number, lanes),

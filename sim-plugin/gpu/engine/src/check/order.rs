@@ -211,7 +211,7 @@ impl WarpOrder {
         self.common.join(knowledge);
     }
 
-    /// Some lanes have met at a barrier of the warp, and the others have not ended.
+    /// Some lanes have met at a barrier of the warp, without the others.
     pub(crate) fn meet_in_part(&mut self, format: Format, block: u64, lanes: Mask) {
         let (now, place) = (self.tick(), Times::place(format, block, self.index));
         let mut joint = Clock::with(place.of_lanes, times(lanes, |_| now));

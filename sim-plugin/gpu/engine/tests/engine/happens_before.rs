@@ -263,3 +263,24 @@ proptest! {
         prop_assert_eq!(bench.violations(&[0; 64]).is_empty(), races(&model).is_empty());
     }
 }
+
+#[test]
+fn a_warps_barrier_orders_only_the_lanes_that_its_mask_names() {
+    // Lane 0 writes, and lane 2 reads after the barrier. The first lanes may have ended by then.
+    for (ended, mask, has_race) in [
+        (1, "0xfffffffe", true),
+        (1, "0xffffffff", false),
+        (2, "0xfffffffd", false),
+        (0, "%r2", true),
+    ] {
+        let body = format!(
+            "setp.eq.u32 %p1, id, 0; @%p1 st.u32 [data], 1;
+             setp.lt.u32 %p1, id, 2; selp.u32 %r2, 3, 0xfffffffc, %p1;
+             setp.lt.u32 %p1, id, {ended}; @%p1 exit;
+             bar.warp.sync {mask};
+             setp.eq.u32 %p1, id, 2; @%p1 ld.u32 %r1, [data];"
+        );
+        let violations = Bench::checked(&kernel("", &body)).sized(1, 32).violations(&[0]);
+        assert_eq!(!violations.is_empty(), has_race, "{ended} {mask}");
+    }
+}
