@@ -38,12 +38,14 @@ enum Action {
 
 fn action() -> impl Strategy<Value = Action> {
     let section = || (0..LEN, 0..LEN).prop_map(|(a, b)| a.min(b)..a.max(b) + 1);
+    // With 1 or 2 among them, eight bytes could spell a device address, which is never stale.
+    let value = || select(&[0u8, 4, 5]);
     prop_oneof![
         (select(&[Clause::To, Clause::Alloc]), section()).prop_map(|(c, it)| Action::Map(c, it)),
         select(&[Clause::From, Clause::Alloc]).prop_map(Action::Unmap),
         (select(&[Clause::To, Clause::From]), section()).prop_map(|(c, it)| Action::Update(c, it)),
-        (0..LEN, 0..3u8).prop_map(|(at, value)| Action::HostWrite(at, value)),
-        (section(), 0..3u8).prop_map(|(it, value)| Action::KernelWrite(it, value)),
+        (0..LEN, value()).prop_map(|(at, value)| Action::HostWrite(at, value)),
+        (section(), value()).prop_map(|(it, value)| Action::KernelWrite(it, value)),
     ]
 }
 

@@ -266,7 +266,8 @@ proptest! {
 
 #[test]
 fn a_warps_barrier_orders_only_the_lanes_that_its_mask_names() {
-    // Lane 0 writes, and lane 2 reads after the barrier. The first lanes may have ended by then.
+    // Lane 0 writes, and lane 2 reads after the barrier. The first lanes end while the others wait for
+    // a flag of the second warp.
     for (ended, mask, has_race) in [
         (1, "0xfffffffe", true),
         (1, "0xffffffff", false),
@@ -274,13 +275,15 @@ fn a_warps_barrier_orders_only_the_lanes_that_its_mask_names() {
         (0, "%r2", true),
     ] {
         let body = format!(
-            "setp.eq.u32 %p1, id, 0; @%p1 st.u32 [data], 1;
+            "setp.ge.u32 %p1, id, 32; @%p1 st.relaxed.gpu.u32 [data+8], 1; @%p1 exit;
+             setp.eq.u32 %p1, id, 0; @%p1 st.u32 [data], 1;
              setp.lt.u32 %p1, id, 2; selp.u32 %r2, 3, 0xfffffffc, %p1;
              setp.lt.u32 %p1, id, {ended}; @%p1 exit;
+             wait: ld.relaxed.gpu.u32 %r1, [data+8]; setp.eq.u32 %p1, %r1, 0; @%p1 bra wait;
              bar.warp.sync {mask};
              setp.eq.u32 %p1, id, 2; @%p1 ld.u32 %r1, [data];"
         );
-        let violations = Bench::checked(&kernel("", &body)).sized(1, 32).violations(&[0]);
+        let violations = Bench::checked(&kernel("", &body)).sized(1, 64).violations(&[0; 2]);
         assert_eq!(!violations.is_empty(), has_race, "{ended} {mask}");
     }
 }
