@@ -127,7 +127,6 @@ routines! {
         default_device = c"omp_get_default_device": Getter,
         thread_id = c"__kmpc_global_thread_num": unsafe extern "C" fn(Location) -> c_int,
         all_threads = c"__kmpc_global_num_threads": unsafe extern "C" fn(Location) -> c_int,
-        processors = c"omp_get_num_procs": Getter,
     }
     optional {
         new_task = c"__kmpc_omp_target_task_alloc":
@@ -256,8 +255,8 @@ pub fn just_fills_the_machine() -> bool {
     runtime().is_ok_and(|libomp| {
         // SAFETY: it has no preconditions.
         let threads = unsafe { (libomp.all_threads)(&Ident::UNKNOWN) };
-        // Asking for the processors makes libomp explore the machine, unless it has started a team.
-        threads > 1 && threads == (libomp.processors)()
+        // `omp_get_num_procs` would bind the calling thread to a place, under `OMP_PROC_BIND`.
+        threads > 1 && threads as usize == crate::scheduler::processors()
     })
 }
 

@@ -163,7 +163,7 @@ fn a_host_team_that_just_fills_the_machine_gets_one_sleeping_thread() {
     let source = r#"#include "check.h"
         int __kmpc_global_num_threads(void *);
         int main(int count, char **words) {
-          int team = count > 1 ? omp_get_num_procs() + atoi(words[1]) : 1, sum = 0;
+          int team = atoi(words[1]), sum = 0;
           for (int round = 0; round < 3; round++) {
         #pragma omp parallel num_threads(team) reduction(+ : sum)
             sum++;
@@ -171,13 +171,14 @@ fn a_host_team_that_just_fills_the_machine_gets_one_sleeping_thread() {
             sum++;
           }
           CHECK(sum == 3 * (team + 1));
-          int added = team > 1 && team == omp_get_num_procs();
-          CHECK(__kmpc_global_num_threads(0) == team + added);
+          printf("%d", __kmpc_global_num_threads(0) - team);
         }"#;
     for flags in ["", "--check"] {
         let sandbox = build(source, flags);
-        for more_threads in ["", "0", "1"] {
-            assert!(sandbox.run(&format!("simrun exec ./a {more_threads}")).is_quiet());
+        let processors = simrun_sys::scheduler::processors();
+        for team in [1, processors, processors + 1] {
+            let added = if team > 1 && team == processors { "1" } else { "0" };
+            assert_eq!(sandbox.run(&format!("simrun exec ./a {team}")).success(), added);
         }
     }
 }

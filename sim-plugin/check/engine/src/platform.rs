@@ -40,9 +40,10 @@ impl Access {
     /// The addresses of its bytes.
     #[inline(always)]
     pub fn bytes(&self) -> Range<usize> {
-        // Unlike a saturating sum, this leaves a constant length for the compiler to see.
-        let start = self.address.min(usize::MAX - self.len);
-        start..start + self.len
+        // Unlike a saturating sum, this leaves a constant length for the compiler to see. No memory
+        // lies in the upper half of the addresses.
+        let [start, len] = [self.address, self.len].map(|it| it.min(usize::MAX / 2));
+        start..start + len
     }
 
     /// The bytes within `bounds` that are searched for signs of a write by uninstrumented code. They
@@ -143,5 +144,17 @@ impl Reported {
     /// Whether no thread is in the middle of a change. It never waits.
     pub fn is_at_rest(&self) -> bool {
         self.0.try_lock().is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_access_of_a_negative_length_starts_at_its_address() {
+        let bytes = Access::new(4096, -8isize as usize, true, 1).bytes();
+        assert!(bytes.start == 4096 && bytes.end > 1 << 47);
+        assert_eq!(Access::new(usize::MAX - 3, 8, true, 1).bytes().len(), 8);
     }
 }
