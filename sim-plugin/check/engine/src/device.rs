@@ -242,8 +242,8 @@ impl<P: Platform> DeviceChecker<P> {
     pub fn access_in_bounds(&self, access: Access, uses_poison: bool) {
         // Lanes that are not neighbours come one by one. Without this, `sparse_product` of `bench/patterns.c`
         // takes half as long again on the virtual GPU.
-        // SAFETY: that is the address's state.
         let passes = |(state, _): (*mut u8, _)| {
+            // SAFETY: that is the address's state.
             unsafe { Line::at(state, access.address) }.passes(access.is_write)
         };
         if access.len > summary::OVERLAP
