@@ -200,7 +200,9 @@ impl<'a> Stream<'a> {
         self.device.emit(|| DeviceEvent::Synced(outcome.is_ok()));
         self.uploads.clear();
         self.downloads.clear();
-        outcome
+        // Moving the whole result would stall the processor until all the copy's stores have arrived.
+        outcome?;
+        Ok(())
     }
 
     /// Waits for the queued work, also if queuing it failed, and keeps the first failure.

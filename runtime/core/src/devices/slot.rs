@@ -98,7 +98,7 @@ impl Slot {
     }
 
     /// Starts the device unless that has been tried. Every caller sees the same outcome.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start<'a>(
         &'a self,
         registry: &Registry,
