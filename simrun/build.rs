@@ -70,18 +70,19 @@ fn build_packages(workspace: &Path, out: &Path) -> io::Result<()> {
     // The outer cargo holds the lock of its own target folder. This one is PROFILE/embedded, not
     // inside PROFILE/build/simrun-HASH/out, so that `cargo check`, `build` and `test` share it.
     let target_dir = out.ancestors().nth(3).unwrap_or(out).join("embedded");
-    let (target, profile) = (variable("TARGET"), variable("PROFILE"));
+    let target = variable("TARGET");
+    let (profile, folder) =
+        if variable("PROFILE") == "release" { ("runtime", "runtime") } else { ("dev", "debug") };
     let mut cargo = Command::new(variable("CARGO"));
     cargo
-        .args(["build", "--locked", "--target", &target])
-        .args((profile == "release").then_some("--release"))
+        .args(["build", "--locked", "--target", &target, "--profile", profile])
         .args(PACKAGES.iter().flat_map(|(package, _)| ["--package", package]))
         .current_dir(workspace)
         .env("CARGO_TARGET_DIR", &target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir);
     run(cargo)?;
     for (_, file) in PACKAGES {
-        fs::copy(target_dir.join(&target).join(&profile).join(file), out.join(file))?;
+        fs::copy(target_dir.join(&target).join(folder).join(file), out.join(file))?;
     }
     Ok(())
 }
