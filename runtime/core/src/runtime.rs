@@ -207,7 +207,8 @@ impl Runtime {
     }
 
     /// The device, started and with every registered image loaded; or none if the host has taken
-    /// its place. Returned through memory, the result would stall the processor for a tenth of a short launch.
+    /// its place. It is inlined because a call returns the result through memory, and reading that back
+    /// stalls the processor for a tenth of a short launch.
     #[inline(always)]
     pub(crate) fn activate<'a>(&'a self, slot: &'a Slot) -> Result<Option<Active<'a>>> {
         let device = match slot.start(&self.registry, &self.events) {

@@ -11,7 +11,7 @@ use crate::mapping::Mapping;
 use crate::messages;
 use crate::order::ThreadOrder;
 use crate::platform::{Access, FindingKey};
-use crate::state::{self, DEVICE_NEWER, HOST_UNDEFINED};
+use crate::state::{self, DEVICE_NEWER, HOST_UNDEFINED, INVALID_ON_HOST};
 
 impl<P: Program> Engine<P> {
     /// Whether the engine needs to hear of an access to these host bytes, or of their release. This is
@@ -24,7 +24,7 @@ impl<P: Program> Engine<P> {
     /// Checks a load or a store that the host is about to make, to bytes that the engine watches.
     #[inline(always)]
     pub fn host_access(&self, thread: &mut Thread, access: Access) {
-        self.inspect(thread, access, DEVICE_NEWER | HOST_UNDEFINED);
+        self.inspect(thread, access, INVALID_ON_HOST);
     }
 
     /// Checks a `memcpy`. Undefined bytes are no mistake until they are used, so they stay undefined

@@ -18,12 +18,10 @@ use crate::checksums::Checksums;
 use crate::clauses::Clauses;
 use crate::platform::Platform;
 use crate::shadow::{AddressSpace, Piece, WORD};
-use crate::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_UNDEFINED, HOST_WROTE};
+use crate::state::{self, DEVICE_NEWER, HOST_NEWER, HOST_WROTE, INVALID_ON_HOST};
 
 /// The unit in which a mapping remembers where the host has written.
 const BLOCK: usize = 16 << 10;
-/// The flags that make a host byte wrong to read.
-const INVALID_ON_HOST: u8 = DEVICE_NEWER | HOST_UNDEFINED;
 
 /// A device's copy of some host bytes.
 pub struct DeviceCopy {

@@ -57,8 +57,8 @@ impl Access {
     }
 }
 
-/// The slot for an instruction in a table whose length is a power of two. Evenly spaced instructions get
-/// evenly spread slots.
+/// The slot for an instruction in a table whose length is a power of two. Two instructions may get
+/// the same slot, so a table has to check what it finds there.
 #[inline(always)]
 pub(crate) fn slot_of(caller: usize, len: usize) -> usize {
     const GOLDEN_RATIO: usize = 0x9e37_79b9_7f4a_7c15;

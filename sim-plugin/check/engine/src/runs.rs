@@ -116,7 +116,7 @@ impl Recorder {
         let Access { address, len, is_write, caller, .. } = access;
         // A copy has one caller for its read and its write.
         let mut slot = slot_of(caller + usize::from(is_write), self.slots.len());
-        while let Some(run) = self.runs.get_mut(usize::from(self.slots[slot]).wrapping_sub(1)) {
+        while let Some(run) = self.open_run(slot) {
             if run.caller != caller || run.is_write() != is_write {
                 slot = (slot + 1) % self.slots.len();
             } else if run.len == len && run.extend(address) {
@@ -126,6 +126,12 @@ impl Recorder {
             }
         }
         self.start_run(slot, access);
+    }
+
+    /// The run that a slot names, unless the slot is free.
+    #[inline(always)]
+    fn open_run(&mut self, slot: usize) -> Option<&mut Run> {
+        self.runs.get_mut(usize::from(self.slots[slot]).wrapping_sub(1))
     }
 
     #[inline(never)]
@@ -139,7 +145,7 @@ impl Recorder {
             (self.len, self.open) = (self.len + 1, self.open + usize::from(is_new));
             self.slots[slot] = self.len as u16;
         }
-        if let Some(run) = self.runs.get_mut(usize::from(self.slots[slot]).wrapping_sub(1)) {
+        if let Some(run) = self.open_run(slot) {
             *run = Run { caller: access.caller, ..Run::whole(access.bytes(), access.is_write) };
         }
     }

@@ -19,6 +19,8 @@ pub const HOST_WROTE: u8 = 16;
 pub const HOST_UNDEFINED: u8 = 32;
 /// The state after a write on the device.
 pub const WRITTEN: u8 = LIVE | DEVICE_NEWER;
+/// The flags that make a host byte wrong to read.
+pub const INVALID_ON_HOST: u8 = DEVICE_NEWER | HOST_UNDEFINED;
 
 /// A mask, and the bits in it of each state that a kernel's access finds right and leaves as it is.
 #[inline(always)]
@@ -65,7 +67,7 @@ pub fn change(states: &mut [u8], clear: u8, set: u8) {
 
 /// Whether all of the states have a flag.
 pub fn all(states: &[u8], flag: u8) -> bool {
-    states.iter().fold(flag, |common, state| common & state) != 0
+    Bits::of(states).all & flag != 0
 }
 
 /// Whether the bytes whose states have `flag` still hold poison. If one does not, uninstrumented

@@ -105,7 +105,7 @@ const SERVER_DOUBLINGS: u32 = 2;
 /// Once this many waits in a row have spun without success, only one wait in `RETRY` still spins.
 /// A thread of the kernel, or another device, may need the processor.
 const MISSES: u32 = 8;
-/// That one finds out whether spinning has begun to pay again.
+/// After those misses, one wait in this many spins, to find out whether spinning pays again.
 const RETRY: u32 = 128;
 /// Each wait that spinning ends doubles the limit on spinning, up to this many times.
 const MOST_DOUBLINGS: u32 = 4;
